@@ -1,0 +1,36 @@
+"""The server side of federated learning: typed state, checked swaps and fast aggregation."""
+
+from fedstate import aggregators, optimizers, partition
+from fedstate.server.aggregation import Stacked, aggregate
+from fedstate.server.report import Report
+from fedstate.server.server import ClientUpdate, Server
+from fedstate.simulation.client import Client
+from fedstate.simulation.data import FederatedData
+from fedstate.simulation.history import History
+from fedstate.simulation.plan import Plan
+from fedstate.simulation.simulation import Simulation
+from fedstate.state.containers import ModelWeights, ServerState
+from fedstate.state.swap import state_with_new_model_weights
+from fedstate.state.validation import WeightMismatchError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Client",
+    "ClientUpdate",
+    "FederatedData",
+    "History",
+    "ModelWeights",
+    "Plan",
+    "Report",
+    "Server",
+    "ServerState",
+    "Simulation",
+    "Stacked",
+    "WeightMismatchError",
+    "aggregate",
+    "aggregators",
+    "optimizers",
+    "partition",
+    "state_with_new_model_weights",
+]

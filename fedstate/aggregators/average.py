@@ -1,0 +1,61 @@
+"""The mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from fedstate.aggregators.base import Aggregator, Context, Result
+from fedstate.aggregators.cohort import Cohort
+from fedstate.backends import Array, Backend
+
+
+@attrs.frozen
+class Mean(Aggregator):
+    """The partial result is a mean and its weight. Unlike a sum, a mean cannot overflow."""
+
+    weighted: bool = True
+
+    @property
+    def holds_cohort(self) -> bool:
+        return False
+
+    @property
+    def for_non_trainable(self) -> Aggregator:
+        return self
+
+    def start(self, context: Context) -> Any:
+        return context.zeros(), context.number(0)
+
+    def add(self, context: Context, partial: Any, cohort: Cohort) -> Any:
+        ops, (average, weight) = context.ops, partial
+        weights = cohort.weights if self.weighted else context.number(cohort.present)
+        total = weight + ops.sum(weights)
+        shares = share(ops, weights, total)
+        return ops.weighted_sum(cohort.deltas, shares, average, share(ops, weight, total)), total
+
+    def merge(self, ops: Backend, left: Any, right: Any) -> Any:
+        total = left[1] + right[1]
+        shares = share(ops, left[1], total), share(ops, right[1], total)
+
+        def blend(*means: Array) -> tuple[Array]:
+            a, b = (
+                mean * ops.cast(s, ops.dtype(mean)) for mean, s in zip(means, shares, strict=True)
+            )
+            return (a + b,)
+
+        return ops.map_leaves(blend, 1, left[0], right[0])[0], total
+
+    def finish(self, context: Context, partial: Any) -> Result:
+        return Result(partial[0])
+
+
+def share(ops: Backend, part: Array, total: Array) -> Array:
+    """`part / total`, and zero of a total of zero."""
+    return part / ops.where(total > 0, total, total + 1)
+
+
+def mean(weighted: bool = True) -> Aggregator:
+    """The mean, weighted by the clients' numbers of examples (McMahan et al. 2017) or not."""
+    return Mean(bool(weighted))

@@ -1,0 +1,123 @@
+"""The fold that every rule implements."""
+
+from __future__ import annotations
+
+import abc
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fedstate.aggregators.cohort import Cohort
+from fedstate.backends import Array, Backend
+from fedstate.backends.tiles import Spec
+
+if TYPE_CHECKING:
+    from fedstate.aggregators.privacy import PrivateMean
+
+
+class Context(NamedTuple):
+    """What stays the same during a round.
+
+    Attributes:
+        ops: The backend, whose operations have NumPy's names.
+        leaves: The dtype and shape of each leaf of a delta.
+        dtype: The float dtype of weights, norms and other numbers.
+        state: The aggregator's state when the round began.
+        keys: Under a private rule, a fresh random key for each leaf and one more.
+    """
+
+    ops: Backend
+    leaves: tuple[Spec, ...]
+    dtype: np.dtype
+    state: Any = ()
+    keys: Array = None
+
+    def number(self, value: Any) -> Array:
+        return self.ops.cast(value, self.dtype)
+
+    def zeros(self) -> list[Array]:
+        return [self.ops.full(leaf.shape, 0, leaf.dtype) for leaf in self.leaves]
+
+
+class Result(NamedTuple):
+    """The aggregated delta, one array a leaf; the next state; and a dict of measurements."""
+
+    delta: list[Array]
+    state: Any = ()
+    measurements: Any = ()
+
+
+class Aggregator(abc.ABC):
+    """A rule as a fold: start, add a chunk of clients, merge partial results, finish.
+
+    The methods are pure functions of nests of arrays, written with `context.ops`. They may be
+    compiled, and the result must not depend on how the clients were split into chunks. An
+    aggregator is hashable and never changes.
+    """
+
+    @property
+    def min_clients(self) -> int:
+        """A round with fewer clients is skipped."""
+        return 1
+
+    @property
+    def holds_cohort(self) -> bool:
+        """False promises that partial results have a fixed size and keep no part of a chunk."""
+        return True
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether `finish` must run in NumPy, outside any compiled function."""
+        return False
+
+    @property
+    def private_rule(self) -> PrivateMean | None:
+        """The differentially private rule that this is or wraps."""
+        return None
+
+    @property
+    def for_non_trainable(self) -> Aggregator | None:
+        """The stateless rule for non-trainable and integer leaves; None keeps the server's."""
+        from fedstate.aggregators.order_statistics import Median
+
+        return Median()
+
+    def initialize(self) -> Any:
+        """The first state: a nest of NumPy arrays."""
+        return ()
+
+    @abc.abstractmethod
+    def start(self, context: Context) -> Any:
+        """The partial result of no clients."""
+
+    @abc.abstractmethod
+    def add(self, context: Context, partial: Any, cohort: Cohort) -> Any:
+        """The partial result with more clients."""
+
+    @abc.abstractmethod
+    def merge(self, ops: Backend, left: Any, right: Any) -> Any:
+        """The partial result of two sets of clients."""
+
+    @abc.abstractmethod
+    def finish(self, context: Context, partial: Any) -> Result:
+        """The round's result."""
+
+
+class WholeCohort(Aggregator):
+    """A rule that needs all clients at once: the partial result is a tuple of chunks."""
+
+    @abc.abstractmethod
+    def combine(self, context: Context, cohort: Cohort) -> Result:
+        """The result for all of a round's clients."""
+
+    def start(self, context: Context) -> Any:
+        return ()
+
+    def add(self, context: Context, partial: Any, cohort: Cohort) -> Any:
+        return (*partial, cohort)
+
+    def merge(self, ops: Backend, left: Any, right: Any) -> Any:
+        return (*left, *right)
+
+    def finish(self, context: Context, partial: Any) -> Result:
+        return self.combine(context, Cohort.join(context.ops, partial))

@@ -1,0 +1,57 @@
+"""The coordinate-wise median and trimmed mean (Yin et al. 2018)."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+
+import attrs
+
+from fedstate.aggregators.base import Aggregator, Context, Result, WholeCohort
+from fedstate.aggregators.cohort import Cohort, count
+from fedstate.backends import Array, Backend
+from fedstate.settings import checked, real
+
+
+def column_median(ops: Backend, columns: Array, present: Array) -> Array:
+    """The median of each column's present rows; of an even number, the mean of the middle two."""
+    n = count(ops, present)
+    return ops.rank_mean(columns, present, (n - 1) // 2, n // 2 + 1)
+
+
+@attrs.frozen
+class Median(WholeCohort):
+    def combine(self, context: Context, cohort: Cohort) -> Result:
+        ops, present = context.ops, cohort.present
+        return Result(ops.map_columns(lambda x: column_median(ops, x, present), cohort.deltas))
+
+
+@attrs.frozen
+class TrimmedMean(WholeCohort):
+    fraction: float = checked(real, 0, 0.5)
+
+    @property
+    def min_clients(self) -> int:
+        return 3
+
+    def combine(self, context: Context, cohort: Cohort) -> Result:
+        ops, present, n = context.ops, cohort.present, cohort.count(context.ops)
+        # In integers, since 0.29 * 100 is less than 29 in floats.
+        top, bottom = Fraction(self.fraction).limit_denominator(10_000).as_integer_ratio()
+        cut = n // bottom * top + n % bottom * top // bottom
+        cut = ops.minimum(ops.maximum(cut, 1), (n - 1) // 2)
+        delta = ops.map_columns(lambda x: ops.rank_mean(x, present, cut, n - cut), cohort.deltas)
+        return Result(delta, measurements={"trimmed": cut})
+
+
+def median() -> Aggregator:
+    """The median of each coordinate. It ignores the numbers of examples."""
+    return Median()
+
+
+def trimmed_mean(fraction: float) -> Aggregator:
+    """The mean of each coordinate without its floor(fraction * n) lowest and highest values.
+
+    It cuts at least one from each end, so it needs three clients, and ignores the numbers of
+    examples. Measures `trimmed`, the number cut from each end.
+    """
+    return TrimmedMean(fraction)

@@ -1,0 +1,33 @@
+"""What differs between NumPy, TensorFlow and JAX, behind one interface."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from fedstate.backends.base import Array, Backend
+from fedstate.backends.numpy_backend import BACKEND as NUMPY
+
+__all__ = ["NUMPY", "Array", "Backend", "backend_of", "named"]
+
+
+@functools.cache
+def named(name: str) -> Backend:
+    """The backend called "numpy", "tensorflow" or "jax"; imports its framework."""
+    backend: Backend = importlib.import_module(f"fedstate.backends.{name}_backend").BACKEND
+    return backend
+
+
+def backend_of(value: Any) -> Backend:
+    """The backend that owns `value`: NumPy for all but TensorFlow and JAX arrays."""
+    if type(value) is np.ndarray:
+        return NUMPY
+    if (tf := sys.modules.get("tensorflow")) and isinstance(value, (tf.Tensor, tf.Variable)):
+        return named("tensorflow")
+    if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):
+        return named("jax")
+    return NUMPY

@@ -1,0 +1,216 @@
+"""The interface that every formula is written against."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
+
+from fedstate.backends import dtypes
+from fedstate.backends.tiles import Spec
+
+Array: TypeAlias = Any
+# One array a leaf, with a leading client axis. NumPy builds each only when it is indexed.
+Rows: TypeAlias = Sequence[Array]
+T = TypeVar("T")
+
+
+class Backend(abc.ABC):
+    """Array operations, control flow and the tuned primitives of one framework."""
+
+    name: ClassVar[str]
+    # False where operations run as they are called, so that Python may branch on their results.
+    compiles: ClassVar[bool]
+
+    # These mean what they mean in NumPy.
+    where: Callable[..., Array]
+    minimum: Callable[..., Array]
+    maximum: Callable[..., Array]
+    sqrt: Callable[..., Array]
+    exp: Callable[..., Array]
+    expm1: Callable[..., Array]
+    sign: Callable[..., Array]
+    rint: Callable[..., Array]
+    isfinite: Callable[..., Array]
+    sum: Callable[..., Array]
+    max: Callable[..., Array]
+    min: Callable[..., Array]
+    all: Callable[..., Array]
+    cumsum: Callable[..., Array]
+    sort: Callable[..., Array]
+    argsort: Callable[..., Array]
+    take: Callable[..., Array]
+    reshape: Callable[..., Array]
+    transpose: Callable[..., Array]
+    broadcast_to: Callable[..., Array]
+    concatenate: Callable[..., Array]
+    stack: Callable[..., Array]
+    matmul: Callable[..., Array]
+
+    def use_numpy_names(self, namespace: Any) -> None:
+        """Takes the operations above from a module that has NumPy's names for them."""
+        for name, annotation in Backend.__annotations__.items():
+            if annotation.startswith("Callable"):
+                setattr(self, name, getattr(namespace, name))
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backend>"
+
+    # Arrays and where they live.
+
+    @abc.abstractmethod
+    def cast(self, value: Any, dtype: np.dtype) -> Array:
+        """An array or a Python number as an array of `dtype`."""
+
+    @abc.abstractmethod
+    def positions(self, vector: Array) -> Array:
+        """0, 1, 2, ... as int32, one for each element of `vector`."""
+
+    def full(self, shape: Sequence[int], value: float, dtype: np.dtype) -> Array:
+        return self.broadcast_to(self.cast(value, dtype), tuple(shape))
+
+    def dtype(self, array: Array) -> np.dtype:
+        return np.dtype(array.dtype)
+
+    def spec(self, array: Array) -> Spec:
+        return Spec(self.dtype(array), tuple(array.shape))
+
+    def working_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The float dtype in which values of `dtype` are summed."""
+        return dtypes.FLOAT32 if dtypes.is_float(dtype) and dtype.itemsize <= 4 else dtypes.FLOAT64
+
+    def working_specs(self, specs: Sequence[Spec]) -> tuple[Spec, ...]:
+        return tuple(Spec(self.working_dtype(spec.dtype), spec.shape) for spec in specs)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """A view where the array is in host memory, else a copy."""
+        return np.asarray(array)
+
+    @abc.abstractmethod
+    def place_like(self, value: Any, model: Array) -> Array:
+        """`value` as an array beside `model`. It may share memory with `value`."""
+
+    @abc.abstractmethod
+    def snapshot(self, array: Array) -> Array:
+        """The present value, out of reach of whatever later happens to `array`."""
+
+    def is_traced(self, array: Array) -> bool:
+        return False
+
+    def in_host_memory(self, array: Array) -> bool:
+        return True
+
+    def computing_on(self, specs: Sequence[Spec]) -> contextlib.AbstractContextManager[Any]:
+        """The settings under which leaves of these types keep their precision."""
+        return contextlib.nullcontext()
+
+    # Control flow.
+
+    @abc.abstractmethod
+    def compile(
+        self, function: Callable[..., T], static: Sequence[int] = (), xla: bool = True
+    ) -> Callable[..., T]:
+        """Compiles a pure function of nests of arrays, and of Python values at `static` places."""
+
+    @abc.abstractmethod
+    def cond(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """Runs one of two branches, whose results have the same types."""
+
+    @abc.abstractmethod
+    def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], start: T) -> T:
+        """Applies `body` while `condition` holds."""
+
+    @abc.abstractmethod
+    def normal(self, key: Array, shape: Sequence[int], dtype: np.dtype) -> Array:
+        """Standard normal values, determined by `key`: four int32 words."""
+
+    # Primitives on the deltas of many clients.
+
+    @abc.abstractmethod
+    def deltas(
+        self, values: Any, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
+    ) -> Rows:
+        """`values` minus `origin`, in working dtypes.
+
+        `values` is a list of leaves with a client axis if `stacked`, else a list of leaves for
+        each client.
+        """
+
+    def leaf_specs(self, rows: Rows) -> tuple[Spec, ...]:
+        """The types of one client's deltas."""
+        return tuple(Spec(self.dtype(leaf), tuple(leaf.shape[1:])) for leaf in rows)
+
+    @abc.abstractmethod
+    def keep(self, rows: Rows, mask: Array) -> Rows:
+        """Without the clients outside `mask`: NumPy removes them, static shapes zero them."""
+
+    @abc.abstractmethod
+    def keep_entries(self, vector: Array, mask: Array) -> Array:
+        """As `keep`, for one number a client."""
+
+    @abc.abstractmethod
+    def scale(self, rows: Rows, factors: Array) -> Rows:
+        """Each client times its factor."""
+
+    @abc.abstractmethod
+    def join(self, chunks: Sequence[Rows]) -> Rows:
+        """The clients of all chunks, in order."""
+
+    @abc.abstractmethod
+    def as_matrix(self, rows: Rows, present: Array, dtype: np.dtype) -> Array:
+        """A new [clients, values] matrix of the present clients. Its shape is not static."""
+
+    @abc.abstractmethod
+    def map_columns(self, function: Callable[[Array], Array], rows: Rows) -> list[Array]:
+        """Leaves made by a coordinate-wise rule, [clients, k] to [k]; it may overwrite its input."""
+
+    @abc.abstractmethod
+    def reduce_columns(
+        self,
+        function: Callable[[Array], Array],
+        combine: Callable[..., Array],
+        rows: Rows,
+        start: T,
+    ) -> T:
+        """Combines `start` with the function's result on each [clients, k] part of the model."""
+
+    @abc.abstractmethod
+    def map_leaves(
+        self, function: Callable[..., Sequence[Array]], outputs: int, *operands: Sequence[Array]
+    ) -> list[list[Array]]:
+        """New values, of the same types, for the first `outputs` operands of an elementwise rule."""
+
+    @abc.abstractmethod
+    def weighted_sum(
+        self,
+        rows: Rows,
+        factors: Array,
+        base: Sequence[Array] | None = None,
+        base_factor: Array = 1,
+    ) -> list[Array]:
+        """`base_factor * base` plus each client times its factor."""
+
+    @abc.abstractmethod
+    def squared_norms(self, rows: Rows, start: Array) -> Array:
+        """`start` plus each client's sum of squares."""
+
+    @abc.abstractmethod
+    def sort_columns(self, columns: Array, present: Array) -> Array:
+        """Each column in ascending order, with infinity in place of absent clients."""
+
+    @abc.abstractmethod
+    def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
+        """The mean of the ranks in [first, last) of each column; leaves `columns` as it is."""
+
+    def gram(self, columns: Array) -> Array:
+        """The products of all pairs of clients, in full precision."""
+        return self.matmul(columns, self.transpose(columns))
+
+    def all_finite(self, leaves: Sequence[Array]) -> Array:
+        result = self.cast(True, np.dtype(bool))
+        for leaf in leaves:
+            result = result & self.all(self.isfinite(leaf))
+        return result

@@ -1,0 +1,23 @@
+"""Kinds of dtype. Every backend speaks of dtypes as NumPy does."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+INT32 = np.dtype(np.int32)
+# Stands for every string dtype: lengths differ from value to value.
+STRING = np.dtype(object)
+
+
+@functools.cache
+def is_float(dtype: np.dtype) -> bool:
+    """True for NumPy's floats and for those of ml_dtypes, such as bfloat16."""
+    return dtype.kind == "f" or dtype.name.startswith(("bfloat", "float"))
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu"

@@ -1,0 +1,127 @@
+"""The deltas of many clients, read tile by tile from the callers' own arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from fedstate.backends import dtypes, offsets
+from fedstate.backends.base import Backend, Rows
+from fedstate.backends.tiles import Piece, Spec, Tile
+
+
+class Block(NamedTuple):
+    """One client's leaves, or else the `rows` of leaves that have a client axis."""
+
+    leaves: Sequence[np.ndarray]
+    rows: np.ndarray | None = None
+
+
+@attrs.frozen(eq=False)
+class HostRows(Sequence[np.ndarray]):
+    """`(values - origin) * scales`, never formed as a whole: a copy costs more than most rules."""
+
+    ops: Backend
+    specs: tuple[Spec, ...]
+    blocks: Sequence[Block]
+    clients: int
+    origin: Sequence[np.ndarray] | None = None
+    scales: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, ops: Backend, rows: Rows) -> HostRows:
+        if isinstance(rows, HostRows):
+            return rows
+        clients = len(rows[0]) if rows else 0
+        specs = tuple(Spec(leaf.dtype, leaf.shape[1:]) for leaf in rows)
+        return cls(ops, specs, [Block(rows, np.arange(clients))], clients)
+
+    def __len__(self) -> int:
+        return len(self.specs)
+
+    def __getitem__(self, leaf: Any) -> Any:
+        if isinstance(leaf, slice):
+            return [self[index] for index in range(len(self))[leaf]]
+        spec = self.specs[leaf]
+        out = np.empty((self.clients, spec.size), self.ops.working_dtype(spec.dtype))
+        return self.read_leaf(leaf, out).reshape(self.clients, *spec.shape)
+
+    def read_leaf(self, leaf: int, out: np.ndarray) -> np.ndarray:
+        spec = self.specs[leaf]
+        whole = slice(0, spec.size)
+        return self.read(Tile(spec.dtype, (Piece(leaf, (), spec.shape, whole),), whole), out)
+
+    def select(self, mask: np.ndarray) -> HostRows:
+        if not self.specs or mask.all():
+            return self
+        blocks, start = [], 0
+        for block in self.blocks:
+            stop = start + (1 if block.rows is None else len(block.rows))
+            if block.rows is None:
+                blocks += [block] if mask[start] else []
+            elif mask[start:stop].any():
+                blocks.append(Block(block.leaves, block.rows[mask[start:stop]]))
+            start = stop
+        scales = None if self.scales is None else self.scales[mask]
+        return attrs.evolve(self, blocks=blocks, clients=int(mask.sum()), scales=scales)
+
+    def read(self, tile: Tile, out: np.ndarray) -> np.ndarray:
+        """Fills `out`, [clients, width] in the working dtype, with the deltas of `tile`."""
+        origin = None if self.origin is None else read_flat(self.origin, tile)
+        if origin is None or (dtypes.is_float(tile.dtype) and np.isfinite(origin).all()):
+            self._gather(tile, out, origin)
+        else:
+            values = np.empty(out.shape, tile.dtype)
+            self._gather(tile, values, None)
+            out[...] = offsets.subtract(self.ops, values, origin)
+        if self.scales is not None:
+            out *= self.scales.astype(out.dtype)[:, None]
+        return out
+
+    def _gather(self, tile: Tile, out: np.ndarray, origin: np.ndarray | None) -> None:
+        pieces, start = tile.pieces, 0
+        if origin is not None:
+            origin = origin.astype(out.dtype, copy=False)
+        for leaves, rows in self.blocks:
+            if rows is None:
+                if len(pieces) == 1:
+                    _copy(leaves[pieces[0].leaf], (), pieces[0], out[start], origin)
+                else:
+                    row = np.concatenate(_parts(leaves, tile), axis=None, out=out[start])
+                    if origin is not None:
+                        row -= origin
+                start += 1
+            elif len(rows):
+                adjacent = rows[-1] - rows[0] + 1 == len(rows)
+                chosen = (slice(rows[0], rows[-1] + 1) if adjacent else rows,)
+                for piece in pieces:
+                    _copy(leaves[piece.leaf], chosen, piece, out[start : start + len(rows)], origin)
+                start += len(rows)
+
+
+def read_flat(leaves: Sequence[np.ndarray], tile: Tile) -> np.ndarray:
+    """One model's values in `tile`, as a view if that is possible."""
+    parts = _parts(leaves, tile)
+    return parts[0].reshape(-1) if len(parts) == 1 else np.concatenate(parts, axis=None)
+
+
+def _parts(leaves: Sequence[np.ndarray], tile: Tile) -> list[np.ndarray]:
+    return [leaves[leaf][where] if where else leaves[leaf] for leaf, where, _, _ in tile.pieces]
+
+
+def _copy(
+    leaf: np.ndarray,
+    rows: tuple[Any, ...],
+    piece: Piece,
+    out: np.ndarray,
+    origin: np.ndarray | None,
+) -> None:
+    values = leaf[rows + piece.where]
+    target = out[..., piece.columns].reshape(values.shape)
+    if origin is None:
+        target[...] = values
+    else:
+        np.subtract(values, origin[piece.columns].reshape(piece.shape), out=target)

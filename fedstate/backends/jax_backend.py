@@ -1,0 +1,126 @@
+"""JAX: for Keras 3 on JAX, and for JAX arrays on an accelerator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.experimental
+import jax.numpy as jnp
+import numpy as np
+
+from fedstate.backends import dtypes
+from fedstate.backends.base import Array, T
+from fedstate.backends.compiled import CompiledBackend, Trace
+from fedstate.backends.tiles import Spec
+
+# It left `jax.experimental` in 0.8, which Python 3.10 cannot install.
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+
+
+class JaxBackend(CompiledBackend):
+    name = "jax"
+
+    def __init__(self) -> None:
+        self.use_numpy_names(jnp)
+        self.matmul = functools.partial(jnp.matmul, precision="highest")
+        self.take = functools.partial(jnp.take, mode="clip")
+
+    def cast(self, value: Any, dtype: np.dtype) -> Array:
+        return jnp.asarray(value, dtype)
+
+    def positions(self, vector: Array) -> Array:
+        return jnp.arange(len(vector), dtype=np.int32)
+
+    def working_dtype(self, dtype: np.dtype) -> np.dtype:
+        return np.dtype(jax.dtypes.canonicalize_dtype(super().working_dtype(dtype)))
+
+    def place_like(self, value: Any, model: Array) -> Array:
+        with self.computing_on([self.spec(model)]):
+            if self.is_traced(model) or not model.committed:
+                return jnp.asarray(value)
+            return jax.device_put(value, model.sharding)
+
+    def snapshot(self, array: Array) -> Array:
+        # Arrays are immutable, but `Model.fit` donates their buffers, and on a CPU one may share
+        # memory with the NumPy array that it was made from.
+        with self.computing_on([self.spec(array)]):
+            return jax.block_until_ready(jnp.copy(array))
+
+    def is_traced(self, array: Array) -> bool:
+        return isinstance(array, jax.core.Tracer)
+
+    def in_host_memory(self, array: Array) -> bool:
+        return not self.is_traced(array) and all(d.platform == "cpu" for d in array.devices())
+
+    def computing_on(self, specs: Sequence[Spec]) -> contextlib.AbstractContextManager[Any]:
+        if any(spec.dtype.itemsize == 8 or dtypes.is_integer(spec.dtype) for spec in specs):
+            return _enable_x64(True)
+        return contextlib.nullcontext()
+
+    def compile(
+        self, function: Callable[..., T], static: Sequence[int] = (), xla: bool = True
+    ) -> Callable[..., T]:
+        return jax.jit(function, static_argnums=static)
+
+    def cond(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return jax.lax.cond(condition, if_true, if_false)
+
+    def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], start: T) -> T:
+        return jax.lax.while_loop(condition, body, start)
+
+    def normal(self, key: Array, shape: Sequence[int], dtype: np.dtype) -> Array:
+        words = jax.lax.bitcast_convert_type(key[:2], np.uint32)
+        return jax.random.normal(jax.random.wrap_key_data(words, impl="threefry2x32"), shape, dtype)
+
+    def devices(self, kind: str) -> list[Any]:
+        try:
+            return list(jax.local_devices(backend=kind))
+        except RuntimeError:
+            return []
+
+    def device_kind(self, device: Any) -> str:
+        return str(device.platform)
+
+    def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_device(device)
+
+    def place(self, value: Any, device: Any) -> Array:
+        if jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
+            raise ValueError(
+                f"JAX cannot hold {value.dtype} values unless jax_enable_x64 is set, "
+                "and would narrow them"
+            )
+        return jax.device_put(value, device)
+
+    def free_memory(self, device: Any) -> int | None:
+        stats = device.memory_stats() or {}
+        return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.disable_jit()
+
+    def trace(self, function: Callable[..., Any], *arguments: Any) -> Trace:
+        program, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        values = [value.aval for equation in program.eqns for value in equation.outvars]
+        return Trace(results, sum(v.size * v.dtype.itemsize for v in values if hasattr(v, "size")))
+
+    def map(self, function: Callable[[Any], Any], rows: Any, like: Any) -> Any:
+        return jax.lax.map(function, rows)
+
+    def vectorize(self, function: Callable[[Any], Any], rows: Any) -> Any:
+        return jax.vmap(function)(rows)
+
+    def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
+        return jax.lax.switch(index, branches)
+
+    def gradient(
+        self, function: Callable[[list[Array]], tuple[Array, T]], weights: list[Array]
+    ) -> tuple[list[Array], T]:
+        return jax.grad(function, has_aux=True)(weights)
+
+
+BACKEND = JaxBackend()

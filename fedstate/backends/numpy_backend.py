@@ -1,0 +1,299 @@
+"""NumPy: for updates in host memory. It reads them where they lie, in tiles, on every core."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedstate.backends import dtypes, threads
+from fedstate.backends.base import Array, Backend, Rows, T
+from fedstate.backends.host_rows import Block, HostRows, read_flat
+from fedstate.backends.networks import network
+from fedstate.backends.tiles import Spec, Tile, Tiling, tiling
+
+# A tile is wide enough to hide the cost of a NumPy call, and small enough to stay in cache.
+_TILE_WIDTH = 1 << 17
+_TILE_VALUES = 1 << 21
+# Rows a power of two apart would evict each other from the cache.
+_ROW_PADDING = 16
+# A sum takes the clients in groups, so that its tiles stay wide.
+_SUM_GROUP = 32
+# With more clients, or fewer columns for each, `np.sort` beats a sorting network.
+_NETWORK_ROWS = 64
+_NETWORK_COLUMNS_PER_ROW = 400
+_GRAM_BLOCK = 512
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    compiles = False
+
+    def __init__(self) -> None:
+        self.use_numpy_names(np)
+
+    def cast(self, value: Any, dtype: np.dtype) -> Array:
+        return np.asarray(value).astype(dtype, copy=False)
+
+    def positions(self, vector: Array) -> Array:
+        return np.arange(len(vector), dtype=np.int32)
+
+    def dtype(self, array: Array) -> np.dtype:
+        dtype: np.dtype = array.dtype
+        if dtype.kind in "SUOT":
+            return dtypes.STRING
+        return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+    def place_like(self, value: Any, model: Array) -> Array:
+        return np.asarray(value)
+
+    def snapshot(self, array: Array) -> Array:
+        return np.array(array, dtype=array.dtype if array.dtype.isnative else self.dtype(array))
+
+    def computing_on(self, specs: Sequence[Spec]) -> contextlib.AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+    def compile(
+        self, function: Callable[..., T], static: Sequence[int] = (), xla: bool = True
+    ) -> Callable[..., T]:
+        return function
+
+    def cond(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return if_true() if condition else if_false()
+
+    def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], start: T) -> T:
+        while condition(start):
+            start = body(start)
+        return start
+
+    def normal(self, key: Array, shape: Sequence[int], dtype: np.dtype) -> Array:
+        return np.random.default_rng(key.view(np.uint32)).standard_normal(shape, dtype)
+
+    def deltas(
+        self, values: Any, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
+    ) -> Rows:
+        if stacked:
+            return attrs.evolve(HostRows.of(self, values), specs=specs, origin=origin)
+        return HostRows(self, specs, [Block(leaves) for leaves in values], len(values), origin)
+
+    def leaf_specs(self, rows: Rows) -> tuple[Spec, ...]:
+        return self.working_specs(HostRows.of(self, rows).specs)
+
+    def keep(self, rows: Rows, mask: Array) -> Rows:
+        return HostRows.of(self, rows).select(mask)
+
+    def keep_entries(self, vector: Array, mask: Array) -> Array:
+        return vector[mask]
+
+    def scale(self, rows: Rows, factors: Array) -> Rows:
+        host = HostRows.of(self, rows)
+        if (factors == 1).all():
+            return host
+        return attrs.evolve(host, scales=factors if host.scales is None else host.scales * factors)
+
+    def join(self, chunks: Sequence[Rows]) -> Rows:
+        hosts = [HostRows.of(self, chunk) for chunk in chunks]
+        scales = [np.ones(h.clients) if h.scales is None else h.scales for h in hosts]
+        return attrs.evolve(
+            hosts[0],
+            blocks=[block for host in hosts for block in host.blocks],
+            clients=sum(host.clients for host in hosts),
+            scales=np.concatenate(scales) if any(h.scales is not None for h in hosts) else None,
+        )
+
+    def as_matrix(self, rows: Rows, present: Array, dtype: np.dtype) -> Array:
+        host = HostRows.of(self, rows).select(present)
+        ends = np.cumsum([0, *(spec.size for spec in host.specs)])
+        matrix = np.empty((host.clients, ends[-1]), dtype)
+        for leaf in range(len(host)):
+            host.read_leaf(leaf, matrix[:, ends[leaf] : ends[leaf + 1]])
+        return matrix
+
+    def map_columns(self, function: Callable[[Array], Array], rows: Rows) -> list[Array]:
+        host = HostRows.of(self, rows)
+        plan, thread_count = _plan(host)
+        flat = self._allocate(plan)
+
+        def work(tiles: Sequence[Tile]) -> None:
+            for tile, columns in self._read(host, tiles):
+                flat[tile.dtype][tile.span] = function(columns)
+
+        threads.share(work, plan.tiles, thread_count)
+        return _leaves(flat, plan, host.specs)
+
+    def reduce_columns(
+        self,
+        function: Callable[[Array], Array],
+        combine: Callable[..., Array],
+        rows: Rows,
+        start: T,
+    ) -> T:
+        host = HostRows.of(self, rows)
+        plan, thread_count = _plan(host)
+
+        def work(tiles: Sequence[Tile]) -> T:
+            results = (function(columns) for _, columns in self._read(host, tiles))
+            return functools.reduce(combine, results, start)
+
+        return functools.reduce(combine, threads.share(work, plan.tiles, thread_count))
+
+    def map_leaves(
+        self, function: Callable[..., Sequence[Array]], outputs: int, *operands: Sequence[Array]
+    ) -> list[list[Array]]:
+        specs = tuple(map(self.spec, operands[0]))
+        plan = tiling(specs, _TILE_WIDTH)
+        flats = [
+            {
+                dtype: np.empty(plan.sizes[dtype], self.dtype(leaf))
+                for dtype, leaf in dict(zip((s.dtype for s in specs), leaves, strict=True)).items()
+            }
+            for leaves in operands[:outputs]
+        ]
+
+        def work(tiles: Sequence[Tile]) -> None:
+            for tile in tiles:
+                results = function(*(read_flat(leaves, tile) for leaves in operands))
+                for flat, result in zip(flats, results, strict=True):
+                    flat[tile.dtype][tile.span] = result
+
+        threads.share(work, plan.tiles, threads.threads_for(sum(plan.sizes.values())))
+        return [_leaves(flat, plan, specs) for flat in flats]
+
+    def weighted_sum(
+        self,
+        rows: Rows,
+        factors: Array,
+        base: Sequence[Array] | None = None,
+        base_factor: Array = 1,
+    ) -> list[Array]:
+        host = HostRows.of(self, rows)
+        if not host.specs:
+            return []
+        if host.scales is not None:
+            factors, host = factors * host.scales, attrs.evolve(host, scales=None)
+        plan = tiling(host.specs, _TILE_WIDTH)
+        groups = [(host.select(mask), factors[mask]) for mask in _groups(factors != 0, plan)]
+        flat = self._allocate(plan)
+        has_base = base is not None and base_factor != 0
+
+        def work(tiles: Sequence[Tile]) -> None:
+            buffers: dict[np.dtype, np.ndarray] = {}
+            readers = [self._read(group, tiles, buffers) for group, _ in groups]
+            for tile in tiles:
+                total = flat[tile.dtype][tile.span]
+                if base is not None and has_base:
+                    np.multiply(read_flat(base, tile), total.dtype.type(base_factor), out=total)
+                elif not groups:
+                    total.fill(0)
+                for index, (reader, (_, weights)) in enumerate(zip(readers, groups, strict=True)):
+                    columns, weights = next(reader)[1], weights.astype(total.dtype)
+                    if has_base or index:
+                        total += np.dot(weights, columns)
+                    else:
+                        np.matmul(weights, columns, out=total)
+
+        threads.share(work, plan.tiles, threads.threads_for(_values(host)))
+        return _leaves(flat, plan, host.specs)
+
+    def squared_norms(self, rows: Rows, start: Array) -> Array:
+        def dots(columns: Array) -> Array:
+            return np.matmul(columns[:, None, :], columns[:, :, None])[:, 0, 0]
+
+        return start + self.reduce_columns(dots, np.add, rows, np.zeros_like(start))
+
+    def sort_columns(self, columns: Array, present: Array) -> Array:
+        return np.asarray(_ranks(columns, 0, len(columns)))
+
+    def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
+        ranks = _ranks(columns, int(first), int(last))
+        # Dividing first keeps a sum of huge values finite.
+        return np.full(len(ranks), 1 / len(ranks), columns.dtype) @ np.asarray(ranks)
+
+    def gram(self, columns: Array) -> Array:
+        clients, width = columns.shape
+        if not 1 < clients <= _NETWORK_ROWS or width < 2 * _GRAM_BLOCK:
+            return columns @ columns.T
+        # BLAS is twice as fast on products that fit its small-matrix kernel as on one `syrk`,
+        # which NumPy would pick for a whole matrix times its transpose.
+        edge = width - width % _GRAM_BLOCK
+        blocks = columns[:, :edge].reshape(clients, -1, _GRAM_BLOCK).transpose(1, 0, 2)
+        halves = np.array_split(blocks, 2, axis=1)
+        products = [(half @ blocks.transpose(0, 2, 1)).sum(0) for half in halves]
+        return np.concatenate(products) + columns[:, edge:] @ columns[:, edge:].T
+
+    def all_finite(self, leaves: Sequence[Array]) -> Array:
+        plan = tiling(tuple(map(self.spec, leaves)), _TILE_WIDTH)
+
+        def work(tiles: Sequence[Tile]) -> bool:
+            return all(np.isfinite(read_flat(leaves, tile)).all() for tile in tiles)
+
+        thread_count = threads.threads_for(sum(plan.sizes.values()))
+        return np.bool_(all(threads.share(work, plan.tiles, thread_count)))
+
+    def _allocate(self, plan: Tiling) -> dict[np.dtype, np.ndarray]:
+        return {kind: np.empty(size, self.working_dtype(kind)) for kind, size in plan.sizes.items()}
+
+    def _read(
+        self, host: HostRows, tiles: Sequence[Tile], buffers: dict[Any, np.ndarray] | None = None
+    ) -> Iterator[tuple[Tile, np.ndarray]]:
+        """The deltas of each tile in turn, all in one buffer."""
+        buffers = {} if buffers is None else buffers
+        width = max((tile.width for tile in tiles), default=0) + _ROW_PADDING
+        for tile in tiles:
+            dtype = self.working_dtype(tile.dtype)
+            if dtype not in buffers:
+                buffers[dtype] = np.empty((host.clients, width), dtype)
+            yield tile, host.read(tile, buffers[dtype][: host.clients, : tile.width])
+
+
+def _values(host: HostRows) -> int:
+    return host.clients * sum(spec.size for spec in host.specs)
+
+
+def _plan(host: HostRows) -> tuple[Tiling, int]:
+    """Tiles that hold every client, and together only a small part of the cohort."""
+    values = _values(host)
+    thread_count = threads.threads_for(values)
+    budget = min(_TILE_VALUES, max(values // (16 * thread_count), _TILE_WIDTH))
+    width = min(_TILE_WIDTH, max(budget // max(host.clients, 1), 1))
+    return tiling(host.specs, width), thread_count
+
+
+def _groups(used: np.ndarray, plan: Tiling) -> list[np.ndarray]:
+    """Masks that split the used clients into groups, the largest first."""
+    size = max(_SUM_GROUP, _TILE_VALUES // max(sum(plan.sizes.values()), 1))
+    order = np.cumsum(used) - 1
+    return [used & (order // size == group) for group in range(-(-int(used.sum()) // size))]
+
+
+def _leaves(flat: dict[np.dtype, np.ndarray], plan: Tiling, specs: Sequence[Spec]) -> list[Array]:
+    spans = zip(specs, plan.spans, strict=True)
+    return [flat[spec.dtype][span].reshape(spec.shape) for spec, span in spans]
+
+
+def _ranks(columns: np.ndarray, first: int, last: int) -> Any:
+    """The rows [first, last) of the columns in ascending order."""
+    clients, width = columns.shape
+    if clients > _NETWORK_ROWS or width < _NETWORK_COLUMNS_PER_ROW * clients:
+        ordered = columns.T.copy()
+        ordered.sort()
+        return ordered.T[first:last]
+    rows, unread = list(columns), [True] * clients
+    spare = list(np.empty((clients + 2, width + _ROW_PADDING), columns.dtype)[:, :width])
+    for low, high, needs_low, needs_high in network(clients, first, last):
+        a, b = rows[low], rows[high]
+        if needs_low:
+            rows[low] = np.minimum(a, b, out=spare.pop())
+        if needs_high:
+            rows[high] = np.maximum(a, b, out=spare.pop() if unread[high] else b)
+        if not unread[low]:
+            spare.append(a)
+        unread[low] = unread[high] = False
+    return rows[first:last]
+
+
+BACKEND = NumpyBackend()

@@ -1,0 +1,141 @@
+"""TensorFlow: for Keras 2 and 3, and for tensors on an accelerator or inside TFF."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedstate.backends.base import Array, T
+from fedstate.backends.compiled import CompiledBackend, Trace
+
+
+class TensorFlowBackend(CompiledBackend):
+    name = "tensorflow"
+
+    def __init__(self) -> None:
+        self.where, self.minimum, self.maximum = tf.where, tf.minimum, tf.maximum
+        self.sqrt, self.exp, self.expm1 = tf.sqrt, tf.exp, tf.math.expm1
+        self.sign, self.rint, self.isfinite = tf.sign, tf.round, tf.math.is_finite
+        self.sum, self.max, self.min = tf.reduce_sum, tf.reduce_max, tf.reduce_min
+        self.all, self.cumsum = tf.reduce_all, tf.cumsum
+        self.sort, self.argsort = tf.sort, tf.argsort
+        self.take = lambda array, indices, axis=0: tf.gather(array, indices, axis=axis)
+        self.reshape, self.transpose, self.broadcast_to = tf.reshape, tf.transpose, tf.broadcast_to
+        self.concatenate, self.stack = tf.concat, tf.stack
+        self.matmul = _full_precision_matmul
+
+    def cast(self, value: Any, dtype: np.dtype) -> Array:
+        if tf.is_tensor(value):
+            return tf.cast(value, dtype)
+        # `tf.cast` would take a Python float through float32.
+        return tf.constant(np.asarray(value, dtype))
+
+    def positions(self, vector: Array) -> Array:
+        return tf.range(tf.shape(vector)[0] if vector.shape[0] is None else vector.shape[0])
+
+    def dtype(self, array: Array) -> np.dtype:
+        return np.dtype(tf.as_dtype(array.dtype).as_numpy_dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        # The buffer protocol, which saves a copy, has no bfloat16.
+        return np.asarray(array.numpy() if array.dtype == tf.bfloat16 else array)
+
+    def place_like(self, value: Any, model: Array) -> Array:
+        if self.is_traced(model) or self.in_host_memory(model):
+            return tf.convert_to_tensor(value)
+        return self.place(value, model.device)
+
+    def snapshot(self, array: Array) -> Array:
+        # A tensor may share memory with the NumPy array that it was made from.
+        if tf.executing_eagerly() and array.dtype != tf.string:
+            return tf.raw_ops.DeepCopy(x=array)
+        return tf.convert_to_tensor(array)
+
+    def is_traced(self, array: Array) -> bool:
+        return not tf.executing_eagerly()
+
+    def in_host_memory(self, array: Array) -> bool:
+        return not self.is_traced(array) and "CPU" in array.device
+
+    def compile(
+        self, function: Callable[..., T], static: Sequence[int] = (), xla: bool = True
+    ) -> Callable[..., T]:
+        # A fresh function each time: TensorFlow would count the traces of all as retracing.
+        fresh = functools.partial(function)
+        return tf.function(fresh, jit_compile=xla, autograph=False)
+
+    def cond(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        return tf.cond(condition, if_true, if_false)
+
+    def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], start: T) -> T:
+        return tf.while_loop(condition, lambda c: [body(c)], [start], parallel_iterations=1)[0]
+
+    def normal(self, key: Array, shape: Sequence[int], dtype: np.dtype) -> Array:
+        return tf.random.stateless_normal(tf.constant(shape, tf.int32), key[:2], dtype=dtype)
+
+    def devices(self, kind: str) -> list[Any]:
+        return [device.name for device in tf.config.list_logical_devices(kind.upper())]
+
+    def device_kind(self, device: Any) -> str:
+        return str(tf.DeviceSpec.from_string(device).device_type).lower()
+
+    def on(self, device: Any) -> contextlib.AbstractContextManager[Any]:
+        return tf.device(device)
+
+    def place(self, value: Any, device: Any) -> Array:
+        if getattr(value, "device", "").endswith(device):
+            return value
+        with tf.device(device):
+            return tf.identity(value)
+
+    def free_memory(self, device: Any) -> int | None:
+        return None
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def trace(self, function: Callable[..., Any], *arguments: Any) -> Trace:
+        compiled: Any = self.compile(function, xla=False)
+        program = compiled.get_concrete_function(*arguments)
+        values = [v for op in program.graph.get_operations() for v in op.outputs if op.inputs]
+        sizes = ((v.shape.num_elements() or 0) * 4 for v in values)
+        return Trace(program.structured_outputs, sum(sizes))
+
+    def map(self, function: Callable[[Any], Any], rows: Any, like: Any) -> Any:
+        signature = tf.nest.map_structure(lambda leaf: tf.TensorSpec(leaf.shape, leaf.dtype), like)
+        return tf.map_fn(function, rows, fn_output_signature=signature, parallel_iterations=1)
+
+    def vectorize(self, function: Callable[[Any], Any], rows: Any) -> Any:
+        return tf.vectorized_map(function, rows, warn=False)
+
+    def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
+        return tf.switch_case(index, list(branches))
+
+    def gradient(
+        self, function: Callable[[list[Array]], tuple[Array, T]], weights: list[Array]
+    ) -> tuple[list[Array], T]:
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            loss, rest = function(weights)
+        return dense_gradients(tape, loss, weights), rest
+
+
+def dense_gradients(tape: tf.GradientTape, loss: Array, weights: list[Array]) -> list[Array]:
+    gradients = tape.gradient(loss, weights, unconnected_gradients="zero") if weights else []
+    return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+def _full_precision_matmul(a: Array, b: Array) -> Array:
+    """Recent GPUs round float32 factors to 10 bits, and only a global switch turns that off."""
+    allowed = tf.config.experimental.tensor_float_32_execution_enabled()
+    if not (allowed and a.dtype == tf.float32 and tf.config.list_logical_devices("GPU")):
+        return tf.matmul(a, b)
+    return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), tf.float32)
+
+
+BACKEND = TensorFlowBackend()

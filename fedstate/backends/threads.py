@@ -1,0 +1,73 @@
+"""Runs NumPy work on every core."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+# Beyond this many threads, memory and the interpreter lock are the limit.
+_MOST_THREADS = 8
+# Starting threads costs about as much as reading this many values.
+_LEAST_VALUES = 1 << 21
+
+
+class _SerialBlas:
+    """Keeps BLAS from starting threads that compete with ours, while any thread is inside."""
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        import threadpoolctl
+
+        return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._libraries.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+SERIAL_BLAS = _SerialBlas()
+
+
+def cores() -> int:
+    """The number of cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def threads_for(values: int) -> int:
+    return 1 if values < _LEAST_VALUES else min(cores(), _MOST_THREADS)
+
+
+def share(work: Callable[[Sequence[Any]], T], items: Sequence[Any], threads: int) -> list[T]:
+    """Gives every thread a fixed share of the items, and returns the threads' results."""
+    threads = min(threads, len(items))
+    if threads <= 1:
+        return [work(items)]
+
+    def run(thread: int) -> T:
+        with np.errstate(all="ignore"):
+            return work(items[thread::threads])
+
+    with SERIAL_BLAS, ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(run, range(1, threads))
+        return [run(0), *others]

@@ -1,0 +1,97 @@
+"""Cuts a list of leaves into flat tiles: large leaves are split and small ones share a tile."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Spec(NamedTuple):
+    """The type of a leaf."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        name = "string" if self.dtype.kind == "O" else self.dtype.name
+        return f"{name}[{','.join(map(str, self.shape))}]"
+
+
+class Piece(NamedTuple):
+    """`leaves[leaf][where]`, which has `shape` and fills `columns` of its tile."""
+
+    leaf: int
+    where: tuple[Any, ...]
+    shape: tuple[int, ...]
+    columns: slice
+
+
+class Tile(NamedTuple):
+    """Pieces of one dtype, which fill `span` of that dtype's leaves laid end to end."""
+
+    dtype: np.dtype
+    pieces: tuple[Piece, ...]
+    span: slice
+
+    @property
+    def width(self) -> int:
+        return int(self.span.stop - self.span.start)
+
+
+class Tiling(NamedTuple):
+    """`tiles` cover every leaf; leaf i is `spans[i]` of the `sizes[dtype]` values of its dtype."""
+
+    tiles: tuple[Tile, ...]
+    spans: tuple[slice, ...]
+    sizes: dict[np.dtype, int]
+
+
+@functools.lru_cache(maxsize=64)
+def tiling(specs: tuple[Spec, ...], width: int) -> Tiling:
+    """Tiles of at most `width` values. They depend on nothing else, so sums are repeatable."""
+    sizes: dict[np.dtype, int] = {}
+    groups: dict[np.dtype, list[list[Piece]]] = {}
+    spans = []
+    for leaf, spec in enumerate(specs):
+        start = sizes.get(spec.dtype, 0)
+        sizes[spec.dtype] = start + spec.size
+        spans.append(slice(start, start + spec.size))
+        group = groups.setdefault(spec.dtype, [])
+        for where, shape in _split(spec.shape, width) if spec.size else ():
+            size = math.prod(shape)
+            used = group[-1][-1].columns.stop if group else width
+            if used + size > width:
+                group.append([])
+                used = 0
+            group[-1].append(Piece(leaf, where, shape, slice(used, used + size)))
+    tiles = []
+    for dtype, group in groups.items():
+        stop = 0
+        for pieces in group:
+            start, stop = stop, stop + pieces[-1].columns.stop
+            tiles.append(Tile(dtype, tuple(pieces), slice(start, stop)))
+    return Tiling(tuple(tiles), tuple(spans), sizes)
+
+
+def _split(shape: tuple[int, ...], width: int) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:
+    """Indexes along the leading axes, so that a strided leaf never has to be copied flat."""
+    row = math.prod(shape[1:])
+    if math.prod(shape) <= width:
+        yield (), shape
+    elif row > width:
+        for index in range(shape[0]):
+            for where, piece in _split(shape[1:], width):
+                yield (index, *where), piece
+    else:
+        parts = math.ceil(shape[0] / (width // row))
+        step = math.ceil(shape[0] / parts)
+        for start in range(0, shape[0], step):
+            yield (slice(start, start + step),), (min(step, shape[0] - start), *shape[1:])

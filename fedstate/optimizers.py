@@ -1,0 +1,228 @@
+"""Optimizers for the server and for simulated clients, with the formulas of TFF 0.87."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+from fedstate.backends import Array, Backend, dtypes
+from fedstate.backends.tiles import Spec
+from fedstate.settings import checked, real
+
+__all__ = ["Optimizer", "adagrad", "adam", "sgd", "yogi"]
+
+# A number, or a function of the round, which counts from 0.
+Rate: TypeAlias = float | Callable[[int], float]
+
+
+def _rate(name: str, value: Any) -> Rate:
+    return value if callable(value) else real(name, value)
+
+
+@attrs.frozen
+class Optimizer(abc.ABC):
+    """Moves weights against their gradients. Its state is `()` or a dict of arrays."""
+
+    learning_rate: Rate = checked(_rate)
+
+    @property
+    @abc.abstractmethod
+    def slots(self) -> dict[str, float]:
+        """The name and first value of each array that is kept for every weight."""
+
+    @abc.abstractmethod
+    def step(
+        self, ops: Backend, rate: Array, gradient: Array, weight: Array, *slots: Array
+    ) -> tuple[Array, ...]:
+        """The new weight, then the new slots."""
+
+    @property
+    def counts_steps(self) -> bool:
+        return False
+
+    def corrected(self, ops: Backend, rate: Array, step: Array) -> Array:
+        """The rate for a step, counted from 1, of an optimizer that counts them."""
+        return rate
+
+    def rate_at(self, round_num: int) -> float:
+        if not callable(self.learning_rate):
+            return self.learning_rate
+        return real(f"the learning rate of round {round_num}", self.learning_rate(round_num))
+
+    def initialize(self, ops: Backend, weights: Sequence[Spec]) -> Any:
+        state: dict[str, Any] = {
+            name: [ops.full(spec.shape, value, ops.working_dtype(spec.dtype)) for spec in weights]
+            for name, value in self.slots.items()
+        }
+        if self.counts_steps:
+            state["step"] = ops.cast(0, dtypes.INT32)
+        return state or ()
+
+    def apply(
+        self,
+        ops: Backend,
+        state: Any,
+        weights: Sequence[Array],
+        gradients: Sequence[Array],
+        rate: Array,
+        *,
+        negate: bool = False,
+    ) -> tuple[Any, list[Array]]:
+        """The new state and weights. With `negate`, `gradients` are deltas."""
+        new_state = {}
+        if self.counts_steps:
+            new_state["step"] = state["step"] + 1
+            rate = self.corrected(ops, rate, ops.cast(new_state["step"], ops.dtype(rate)))
+
+        def update(weight: Array, *rest: Array) -> tuple[Array, ...]:
+            dtype = ops.dtype(weight)
+            working = ops.working_dtype(dtype)
+            gradient = ops.cast(-rest[-1] if negate else rest[-1], working)
+            weight, *slots = self.step(
+                ops, ops.cast(rate, working), gradient, ops.cast(weight, working), *rest[:-1]
+            )
+            return ops.cast(weight, dtype), *slots
+
+        old_slots = [state[name] for name in self.slots]
+        weights, *slots = ops.map_leaves(update, 1 + len(old_slots), weights, *old_slots, gradients)
+        return dict(zip(self.slots, slots, strict=True), **new_state) or (), weights
+
+
+@attrs.frozen
+class SGD(Optimizer):
+    """v <- momentum * v + g, then w <- w - rate * v (Hsu et al. 2019)."""
+
+    momentum: float | None = checked(real, 0, 1, "[]", optional=True)
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"velocity": 0.0} if self.momentum else {}
+
+    def step(
+        self, ops: Backend, rate: Array, gradient: Array, weight: Array, *slots: Array
+    ) -> tuple[Array, ...]:
+        if not self.momentum:
+            return (weight - rate * gradient,)
+        velocity = self.momentum * slots[0] + gradient
+        return weight - rate * velocity, velocity
+
+
+@attrs.frozen
+class _Moments(Optimizer):
+    """m <- m + (1 - beta_1) * (g - m), then w <- w - rate * m / (sqrt(v) + epsilon)."""
+
+    beta_1: float = checked(real, 0, 1)
+    beta_2: float = checked(real, 0, 1)
+    epsilon: float = checked(real)
+    bias_correction: bool
+
+    @abc.abstractmethod
+    def change(self, ops: Backend, second: Array, square: Array) -> Array:
+        """What v moves by, before the factor 1 - beta_2."""
+
+    @property
+    def counts_steps(self) -> bool:
+        return True
+
+    def corrected(self, ops: Backend, rate: Array, step: Array) -> Array:
+        def one_minus_power(beta: float) -> Array:
+            return -ops.expm1(step * (math.log(beta) if beta else -math.inf))
+
+        if not self.bias_correction:
+            return rate
+        return rate * ops.sqrt(one_minus_power(self.beta_2)) / one_minus_power(self.beta_1)
+
+    def step(
+        self, ops: Backend, rate: Array, gradient: Array, weight: Array, *slots: Array
+    ) -> tuple[Array, ...]:
+        first, second = slots
+        first = first + (1 - self.beta_1) * (gradient - first)
+        second = second + (1 - self.beta_2) * self.change(ops, second, gradient * gradient)
+        return weight - rate * first / (ops.sqrt(second) + self.epsilon), first, second
+
+
+@attrs.frozen
+class Adam(_Moments):
+    """v <- v + (1 - beta_2) * (g^2 - v) (Kingma and Ba 2015)."""
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"accumulator": 0.0, "preconditioner": 0.0}
+
+    def change(self, ops: Backend, second: Array, square: Array) -> Array:
+        return square - second
+
+
+@attrs.frozen
+class Yogi(_Moments):
+    """v <- v + (1 - beta_2) * sign(g^2 - v) * g^2 (Zaheer et al. 2018)."""
+
+    initial_preconditioner_value: float = checked(real)
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"accumulator": 0.0, "preconditioner": self.initial_preconditioner_value}
+
+    def change(self, ops: Backend, second: Array, square: Array) -> Array:
+        return ops.sign(square - second) * square
+
+
+@attrs.frozen
+class Adagrad(Optimizer):
+    """v <- v + g^2, then w <- w - rate * g / sqrt(v + epsilon) (Duchi et al. 2011)."""
+
+    initial_preconditioner_value: float = checked(real)
+    epsilon: float = checked(real)
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"preconditioner": self.initial_preconditioner_value}
+
+    def step(
+        self, ops: Backend, rate: Array, gradient: Array, weight: Array, *slots: Array
+    ) -> tuple[Array, ...]:
+        squares = slots[0] + gradient * gradient
+        return weight - rate * gradient / ops.sqrt(squares + self.epsilon), squares
+
+
+def sgd(learning_rate: Rate = 0.01, momentum: float | None = None) -> Optimizer:
+    """Gradient descent. On the server, rate 1 is FedAvg, and with momentum FedAvgM."""
+    return SGD(learning_rate, momentum)
+
+
+def adam(
+    learning_rate: Rate,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-7,
+    *,
+    bias_correction: bool = True,
+) -> Optimizer:
+    """Adam. Without bias correction it is the FedAdam of Reddi et al. 2021."""
+    return Adam(learning_rate, beta_1, beta_2, epsilon, bias_correction)
+
+
+def yogi(
+    learning_rate: Rate,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-3,
+    initial_preconditioner_value: float = 1e-6,
+    *,
+    bias_correction: bool = True,
+) -> Optimizer:
+    """Yogi. Without bias correction it is the FedYogi of Reddi et al. 2021."""
+    return Yogi(
+        learning_rate, beta_1, beta_2, epsilon, bias_correction, initial_preconditioner_value
+    )
+
+
+def adagrad(
+    learning_rate: Rate, initial_preconditioner_value: float = 0.1, epsilon: float = 1e-7
+) -> Optimizer:
+    """Adagrad."""
+    return Adagrad(learning_rate, initial_preconditioner_value, epsilon)

@@ -1,0 +1,1 @@
+"""`Server` and `aggregate`, and the round that they share with simulations and TFF."""

@@ -1,0 +1,170 @@
+"""A round's arithmetic as pure functions, which any backend can run or compile."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fedstate.aggregators.base import Aggregator, Context
+from fedstate.aggregators.cohort import Cohort, count, l2_norms
+from fedstate.backends import Array, Backend, dtypes, offsets
+from fedstate.optimizers import Optimizer
+from fedstate.server.layout import Layout
+from fedstate.state import nests
+
+
+class Inputs(NamedTuple):
+    """What the server brings to a round. Without `trainable`, the clients send deltas."""
+
+    trainable: list[Array] | None
+    statistics: list[Array]
+    aggregator_state: Any
+    keys: Array = None
+    optimizer_state: Any = ()
+    rate: Array = None
+
+
+class Chunk(NamedTuple):
+    """Some clients' values: stacked leaves, or else a list of leaves for each client."""
+
+    trainable: Any
+    statistics: Any
+    weights: Array
+    positions: Array
+
+
+class Partial(NamedTuple):
+    """The number of clients so far, and the partial results of both groups of leaves."""
+
+    clients: Array
+    trainable: Any
+    statistics: Any
+
+
+class Outcome(NamedTuple):
+    """The new values, which count only if they are `finite` and `clients` are enough."""
+
+    trainable: list[Array]
+    statistics: list[Array]
+    aggregator_state: Any
+    optimizer_state: Any
+    measurements: Any
+    clients: Array
+    finite: Array
+
+
+class Fold:
+    """Screens clients, aggregates both groups of leaves and takes the optimizer's step."""
+
+    def __init__(
+        self, ops: Backend, layout: Layout, aggregator: Aggregator, optimizer: Optimizer | None
+    ) -> None:
+        self.ops, self.layout, self.aggregator, self.optimizer = ops, layout, aggregator, optimizer
+        self._specs = tuple(map(tuple, layout.split(layout.specs)))
+        self._statistics_rule = aggregator.for_non_trainable if layout.statistics else None
+        is_wide = not ops.compiles or any(spec.dtype.itemsize == 8 for spec in sum(self._specs, ()))
+        self.dtype = ops.working_dtype(dtypes.FLOAT64) if is_wide else dtypes.FLOAT32
+        rules = (aggregator, self._statistics_rule)
+        self.holds = tuple(rule is not None and rule.holds_cohort for rule in rules)
+        self._rules = rules
+
+    def start(self, inputs: Inputs) -> Partial:
+        pairs = zip(self._rules, self._contexts(inputs), strict=True)
+        parts = (() if rule is None else rule.start(context) for rule, context in pairs)
+        return Partial(self.ops.cast(0, dtypes.INT32), *parts)
+
+    def add(
+        self,
+        inputs: Inputs,
+        partial: Partial | None,
+        chunk: Chunk,
+        stacked: bool,
+        screen: bool = True,
+    ) -> tuple[Partial, Array]:
+        """Adds the clients that have weight and finite values; also says which had both.
+
+        Without `screen` the values are taken to be finite, and only the mean may follow.
+        """
+        ops, weights = self.ops, self.ops.cast(chunk.weights, self.dtype)
+        partial = self.start(inputs) if partial is None else partial
+        sound, cohorts = weights > 0, []
+        for values, origin, specs in zip(chunk, inputs, self._specs, strict=False):
+            deltas, norms = ops.deltas(values, origin, specs, stacked), weights
+            if screen and specs:
+                norms, finite = l2_norms(ops, deltas, weights)
+                sound = sound & finite
+            cohorts.append(
+                Cohort(deltas, weights, chunk.positions, norms if specs else weights * 0)
+            )
+        parts = zip(self._rules, self._contexts(inputs), partial[1:], cohorts, strict=True)
+        added = (
+            () if rule is None else rule.add(context, part, cohort.keep(ops, sound))
+            for rule, context, part, cohort in parts
+        )
+        return Partial(partial.clients + count(ops, sound), *added), sound
+
+    def merge(self, left: Partial, right: Partial) -> Partial:
+        """Joins two partial results. Held clients are not passed through a compiled call."""
+        parts = zip(self._merges, left[1:], right[1:], strict=True)
+        return Partial(left.clients + right.clients, *(merge(a, b) for merge, a, b in parts))
+
+    def finish(self, inputs: Inputs, partial: Partial) -> Outcome:
+        ops, contexts = self.ops, self._contexts(inputs)
+        trainable, aggregator_state, measurements = self.aggregator.finish(
+            contexts[0], partial.trainable
+        )
+        self._check(trainable, contexts[0])
+        optimizer_state: Any = ()
+        if self.optimizer is None:
+            pairs = zip(trainable, self._specs[0], strict=True)
+            trainable = [ops.cast(leaf, spec.dtype) for leaf, spec in pairs]
+        else:
+            assert inputs.trainable is not None
+            rate = ops.cast(inputs.rate, self.dtype)
+            optimizer_state, trainable = self.optimizer.apply(
+                ops, inputs.optimizer_state, inputs.trainable, trainable, rate, negate=True
+            )
+        statistics, changes = inputs.statistics, []
+        if self._statistics_rule is not None:
+            changes = self._statistics_rule.finish(contexts[1], partial.statistics).delta
+            (statistics,) = ops.map_leaves(
+                lambda old, change: (offsets.add(ops, old, change),), 1, statistics, changes
+            )
+        states = nests.leaves_of((aggregator_state, optimizer_state))
+        floats = [leaf for leaf in states if dtypes.is_float(ops.dtype(leaf))]
+        finite = ops.all_finite([*trainable, *changes, *floats])
+        return Outcome(
+            trainable,
+            statistics,
+            aggregator_state,
+            optimizer_state,
+            dict(measurements),
+            partial.clients,
+            finite,
+        )
+
+    @functools.cached_property
+    def _merges(self) -> list[Callable[[Any, Any], Any]]:
+        def merge_of(rule: Aggregator | None) -> Callable[[Any, Any], Any]:
+            if rule is None:
+                return lambda left, right: ()
+            merge = functools.partial(rule.merge, self.ops)
+            return merge if rule.holds_cohort else self.ops.compile(merge)
+
+        return list(map(merge_of, self._rules))
+
+    def _contexts(self, inputs: Inputs) -> tuple[Context, Context]:
+        trainable, statistics = map(self.ops.working_specs, self._specs)
+        return (
+            Context(self.ops, trainable, self.dtype, inputs.aggregator_state, inputs.keys),
+            Context(self.ops, statistics, self.dtype),
+        )
+
+    def _check(self, delta: list[Array], context: Context) -> None:
+        found = tuple(map(self.ops.spec, delta))
+        if found != context.leaves:
+            raise ValueError(
+                f"{self.aggregator!r} returned {', '.join(map(str, found))} for deltas of "
+                f"{', '.join(map(str, context.leaves))}"
+            )

@@ -1,0 +1,30 @@
+"""What a round tells its caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+
+@attrs.frozen
+class Report:
+    """What happened in a round.
+
+    Attributes:
+        round_num: The new state's `round_num`.
+        dropped: For each client that was left out, by id, the reason.
+        skipped: Why weights and optimizer state stayed as they were, or None.
+        measurements: What the aggregator measured; empty if the round was skipped.
+        metrics: In a simulation, the loss and metrics of training, over all clients that counted.
+        client_metrics: In a simulation, the same for each of those clients, by id.
+    """
+
+    round_num: int
+    dropped: dict[Any, str] = attrs.Factory(dict)
+    skipped: str | None = None
+    measurements: dict[str, Any] = attrs.Factory(dict)
+    metrics: dict[str, Any] = attrs.Factory(dict)
+    client_metrics: dict[Any, dict[str, Any]] = attrs.field(
+        factory=dict, repr=lambda metrics: f"<{len(metrics)} clients>"
+    )

@@ -1,0 +1,152 @@
+"""The server: any aggregator with any optimizer."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Literal
+
+import attrs
+
+from fedstate import aggregators, optimizers
+from fedstate.aggregators import accounting
+from fedstate.backends import NUMPY
+from fedstate.server.feeding import Arrival, Feeder, valid_weight
+from fedstate.server.layout import Layout
+from fedstate.server.report import Report
+from fedstate.server.round import Round, beside, split_aggregator_state
+from fedstate.settings import checked, instance
+from fedstate.state import leaves, nests
+from fedstate.state.containers import ModelWeights, ServerState
+from fedstate.state.swap import model_template
+from fedstate.state.validation import Template, WeightMismatchError
+
+
+@attrs.frozen(eq=False)
+class ClientUpdate:
+    """What a client sends back. It is neither copied nor changed.
+
+    Attributes:
+        model: Its weights after training, not their difference from the server's.
+        num_examples: Its weight in a mean. A client with none counts for nothing.
+        client_id: Its name in reports; by default its position among the updates.
+    """
+
+    model: ModelWeights
+    num_examples: float
+    client_id: Hashable = None
+
+
+@attrs.frozen
+class Server:
+    """Advances a `ServerState` by the clients' updates. It holds no state of its own.
+
+    Attributes:
+        aggregator: Combines the clients' deltas, which are client minus server.
+        optimizer: Takes the negated result as its gradient. The default makes FedAvg.
+        on_mismatch: Whether an update that does not fit the model raises or is dropped.
+    """
+
+    aggregator: aggregators.Aggregator = checked(
+        instance, aggregators.Aggregator, "fs.aggregators.mean()", default=aggregators.mean()
+    )
+    optimizer: optimizers.Optimizer = checked(
+        instance, optimizers.Optimizer, "fs.optimizers.sgd(1.0)", default=optimizers.sgd(1.0)
+    )
+    on_mismatch: Literal["raise", "drop"] = attrs.field(
+        default="raise", validator=attrs.validators.in_(("raise", "drop"))
+    )
+
+    def initialize(self, weights: ModelWeights) -> ServerState:
+        """The state before the first round, with a copy of `weights`."""
+        instance("weights", weights, ModelWeights, "fs.ModelWeights.from_model(model)")
+        Template(weights).match(weights, "the weights cannot start a run", refuse_nan=True)
+        rule_state = self.aggregator.initialize()
+        if self.aggregator.private_rule:
+            rule_state = {"rule": rule_state, "privacy": accounting.empty_ledger()}
+        model = nests.map_leaves(leaves.snapshot, weights)
+        return self.reset_optimizer(ServerState(model, delta_aggregate_state=rule_state))
+
+    def next(
+        self, state: ServerState, updates: Iterable[ClientUpdate]
+    ) -> tuple[ServerState, Report]:
+        """Runs one round. `state` and the updates stay as they are.
+
+        A list or tuple is read where it lies. Any other iterable is read once, one update at a
+        time, and may reuse an update's arrays for the next.
+
+        Raises:
+            WeightMismatchError: An update does not fit the model, unless those are dropped.
+            ValueError: A weight is negative or not finite, or a client id is repeated.
+        """
+        this = Round(state, self.aggregator, self.optimizer)
+        ids: dict[Any, None] = {}
+        dropped: dict[Any, str] = {}
+        arrivals = self._arrivals(this.template, updates, ids, dropped)
+        feeder = Feeder(this.layout, self.aggregator, self.optimizer, this.inputs)
+        if isinstance(updates, (list, tuple)):
+            fed = feeder.all_at_once(list(arrivals))
+        else:
+            fed = feeder.one_by_one(arrivals)
+        return this.conclude(fed, list(ids), dropped)
+
+    def reset_optimizer(self, state: ServerState) -> ServerState:
+        """The state with this server's optimizer started afresh, as after a swap."""
+        template = model_template(state)
+        layout = Layout.of_model(template)
+        first = self.optimizer.initialize(NUMPY, layout.split(layout.specs)[0])
+        first = nests.map_leaves(NUMPY.snapshot, first)
+        return attrs.evolve(state, optimizer_state=beside(layout.split(template.arrays)[0], first))
+
+    def epsilon(self, state: ServerState, delta: float) -> float:
+        """The privacy that all rounds of `state` have spent, by its own record of them.
+
+        It is infinite if any round ran without `private_mean`.
+        """
+        _, ledger = split_aggregator_state(state.delta_aggregate_state)
+        spent = accounting.epsilon(ledger, delta)
+        if (unrecorded := int(state.round_num) - int(ledger[:, accounting.ROUNDS].sum())) > 0:
+            warnings.warn(f"{unrecorded} of the state's rounds were not private", stacklevel=2)
+            return math.inf
+        if ledger[:, accounting.SEEDED].any():
+            warnings.warn(
+                "this epsilon is no guarantee: private_mean had a seed, so its noise is known",
+                stacklevel=2,
+            )
+        return spent
+
+    def _arrivals(
+        self,
+        template: Template,
+        updates: Iterable[ClientUpdate],
+        ids: dict[Any, None],
+        dropped: dict[Any, str],
+    ) -> Iterator[Arrival]:
+        """The updates that fit and have examples. Fills in `ids` and `dropped` on the way."""
+        for position, update in enumerate(updates):
+            if not isinstance(update, ClientUpdate):
+                raise TypeError(f"update {position} is no ClientUpdate but {type(update).__name__}")
+            client = position if update.client_id is None else plain_id(update.client_id)
+            if client in ids:
+                raise ValueError(f"client id {client!r} is repeated")
+            ids[client] = None
+            weight = valid_weight(client, update.num_examples)
+            try:
+                arrays = template.match(
+                    update.model, f"the update of client {client!r} does not fit the model"
+                )
+            except WeightMismatchError as error:
+                if self.on_mismatch == "raise":
+                    raise
+                dropped[client] = str(error)
+            else:
+                if weight:
+                    yield Arrival(arrays, weight, position)
+
+
+def plain_id(client_id: Any) -> Any:
+    """A NumPy scalar or a scalar tensor as the Python value that it holds."""
+    if hasattr(client_id, "__array__") and (array := leaves.to_numpy(client_id)).ndim == 0:
+        return client_id if array.dtype.kind in "mM" else array.item()
+    return client_id

@@ -1,0 +1,58 @@
+"""Checks of users' settings, and of the optional packages that a feature needs."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+
+def real(name: str, value: Any, low: float = 0, high: float = math.inf, ends: str = "[)") -> float:
+    """`value` as a float, if it lies in the interval whose brackets are `ends`."""
+    if isinstance(value, (str, bytes, bool)) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, found {type(value).__name__}")
+    number = float(value)
+    above = number >= low if ends[0] == "[" else number > low
+    below = number <= high if ends[1] == "]" else number < high
+    if not (above and below):
+        raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{ends[1]}, found {number}")
+    return number
+
+
+def whole(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, found {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, found {value}")
+    return int(value)
+
+
+def checked(check: Callable[..., Any], *limits: Any, optional: bool = False, **field: Any) -> Any:
+    """An attrs field whose value passes through `check(name, value, *limits)`."""
+
+    def validate(instance: Any, attribute: Any, value: Any) -> None:
+        if not (optional and value is None):
+            object.__setattr__(instance, attribute.name, check(attribute.name, value, *limits))
+
+    return attrs.field(validator=validate, **field)
+
+
+def instance(name: str, value: Any, kind: type, example: str) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be such as {example}, found {value!r}")
+    return value
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Imports an optional dependency, or says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error.name} is missing; in a checkout of fedstate, run: pip install '.[{extra}]'",
+            name=error.name,
+        ) from error

@@ -1,0 +1,1 @@
+"""`ModelWeights`, `ServerState`, the validator and the swap."""

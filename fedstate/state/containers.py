@@ -1,0 +1,127 @@
+"""`ModelWeights` and `ServerState`."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import attrs
+import wrapt
+
+from fedstate.backends import NUMPY
+from fedstate.state import leaves, nests
+from fedstate.state.validation import Template
+
+
+@attrs.frozen(eq=False, repr=False)
+class ModelWeights:
+    """A model's weights: two nests of arrays.
+
+    Attributes:
+        trainable: What gradients change.
+        non_trainable: The rest, such as BatchNorm statistics and frozen layers.
+    """
+
+    trainable: Any
+    non_trainable: Any = ()
+
+    @classmethod
+    def from_model(cls, model: Any) -> ModelWeights:
+        """Copies the weights of a built Keras 2 or Keras 3 model into lists of NumPy arrays."""
+        variables = variables_of(model)
+        arrays = map(leaves.to_numpy, Template(variables).arrays)
+        weights: ModelWeights = nests.flatten(variables)[1].unflatten(map(NUMPY.snapshot, arrays))
+        return weights
+
+    def assign_weights_to(self, model: Any) -> None:
+        """Sets every weight of a Keras model, or raises `WeightMismatchError` and sets none."""
+        template = Template(variables_of(model))
+        arrays = template.match(in_order(self), "the weights do not fit the model", refuse_nan=True)
+        copies = list(map(leaves.like, template.leaves, map(leaves.snapshot, arrays)))
+        for variable, value in zip(template.leaves, copies, strict=True):
+            variable.assign(value)
+
+    def __repr__(self) -> str:
+        parts = (
+            f"trainable={_summary(self.trainable)}, non_trainable={_summary(self.non_trainable)}"
+        )
+        return f"ModelWeights({parts})"
+
+
+def _detached(nest: Any) -> Any:
+    """Copies the leaves that someone could still change. Placeholders pass through."""
+    found, structure = nests.flatten(nest)
+    if not any(map(leaves.may_change, found)):
+        return nest
+    return structure.unflatten(leaves.snapshot(x) if leaves.may_change(x) else x for x in found)
+
+
+@attrs.frozen(eq=False, repr=False)
+class ServerState:
+    """All that a server carries from round to round. Its NumPy arrays are read-only.
+
+    Attributes:
+        model: The global `ModelWeights`.
+        optimizer_state: The server optimizer's state.
+        delta_aggregate_state: The aggregator's state, with the record of privacy spent.
+        model_broadcast_state: The state of a TFF broadcast process.
+        round_num: How many rounds have ended.
+    """
+
+    model: ModelWeights = attrs.field(converter=_detached)
+    optimizer_state: Any = attrs.field(default=(), converter=_detached)
+    delta_aggregate_state: Any = attrs.field(default=(), converter=_detached)
+    model_broadcast_state: Any = attrs.field(default=(), converter=_detached)
+    round_num: Any = attrs.field(default=0, converter=_detached)
+
+    def __repr__(self) -> str:
+        states = ("optimizer_state", "delta_aggregate_state", "model_broadcast_state")
+        parts = "".join(f", {name}={_summary(getattr(self, name))}" for name in states)
+        model = repr(self.model) if isinstance(self.model, ModelWeights) else _summary(self.model)
+        return f"ServerState(round_num={self.round_num}, model={model}{parts})"
+
+
+def variables_of(model: Any) -> ModelWeights:
+    """The variables themselves, without the seeds and metrics that Keras keeps beside them."""
+    if not hasattr(model, "trainable_weights"):
+        raise TypeError(f"expected a Keras model, found {type(model).__name__}")
+    if not model.built:
+        raise ValueError(
+            f"the model {model.name!r} has no weights yet: give it a keras.Input, "
+            "or call it on a batch"
+        )
+    counters = {id(v) for metric in getattr(model, "metrics", ()) for v in metric.variables}
+    non_trainable = [v for v in model.non_trainable_weights if id(v) not in counters]
+    return ModelWeights(list(model.trainable_weights), non_trainable)
+
+
+def in_order(weights: ModelWeights) -> ModelWeights:
+    """With a list for each `OrderedDict`, as a Keras model has its weights."""
+    parts = weights.trainable, weights.non_trainable
+    return ModelWeights(
+        *([*p.values()] if isinstance(p, collections.OrderedDict) else p for p in parts)
+    )
+
+
+def _summary(nest: Any) -> str:
+    found = nests.leaves_of(nest)
+    if not found:
+        return "()"
+    sizes: collections.Counter[str] = collections.Counter()
+    for leaf in found:
+        array = leaves.as_array(leaf)
+        if array is None or None in (spec := leaves.spec_of(array)).shape:
+            sizes[type(leaf).__name__] += 1
+        else:
+            sizes[str(spec).partition("[")[0]] += spec.size
+    values = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
+    return f"<{len(found)} {'leaf' if len(found) == 1 else 'leaves'}: {values}>"
+
+
+def _register_pytrees(jax: Any) -> None:
+    for kind in (ModelWeights, ServerState):
+        jax.tree_util.register_dataclass(kind, nests.field_names(kind), [])
+
+
+# Runs now if JAX is already imported, and otherwise when it is.
+wrapt.register_post_import_hook(_register_pytrees, "jax")

@@ -1,0 +1,77 @@
+"""Nests of leaves, on optree, which learns each further kind of container when it meets it."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import optree
+
+_NAMESPACE = "fedstate"
+_seen: set[type] = {np.ndarray}
+_seen_lock = threading.Lock()
+
+
+def flatten(nest: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+    """The leaves and the structure. A plain dict gives its leaves in the order of its keys."""
+    while True:
+        leaves, structure = optree.tree_flatten(nest, namespace=_NAMESPACE)
+        kinds = set(map(type, leaves))
+        if kinds <= _seen:
+            return leaves, structure
+        with _seen_lock:
+            for kind in kinds - _seen:
+                _register(kind)
+                _seen.add(kind)
+
+
+def leaves_of(nest: Any) -> list[Any]:
+    return flatten(nest)[0]
+
+
+def map_leaves(function: Callable[..., Any], nest: Any, *others: Any) -> Any:
+    """Applies `function` to the matching leaves of nests that have the same structure."""
+    leaves, structure = flatten(nest)
+    return structure.unflatten(map(function, leaves, *map(leaves_of, others)))
+
+
+def field_names(kind: type) -> Sequence[str] | None:
+    """The fields of an attrs class, a dataclass or a named tuple."""
+    if attrs.has(kind):
+        return [field.name for field in attrs.fields(kind)]
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
+
+
+def _register(kind: type) -> None:
+    def register(split: Callable[[Any], Any], build: Callable[[Any, Any], Any]) -> None:
+        optree.register_pytree_node(kind, split, build, namespace=_NAMESPACE)
+
+    if (names := field_names(kind)) is not None:
+
+        def build_record(_: Any, values: Any) -> Any:
+            record: Any = object.__new__(kind)
+            for name, value in zip(names, values, strict=True):
+                object.__setattr__(record, name, value)
+            return record
+
+        register(lambda record: ([getattr(record, n) for n in names], None, names), build_record)
+    elif issubclass(kind, Mapping):
+
+        def split_mapping(mapping: Any) -> Any:
+            keys = list(mapping) if issubclass(kind, OrderedDict) else sorted(mapping, key=repr)
+            return [mapping[key] for key in keys], (tuple(keys), tuple(mapping)), keys
+
+        def build_mapping(orders: Any, values: Any) -> Any:
+            by_key = dict(zip(orders[0], values, strict=True))
+            return kind({key: by_key[key] for key in orders[1]})  # type: ignore[call-arg]
+
+        register(split_mapping, build_mapping)
+    elif issubclass(kind, (list, tuple)):
+        register(lambda items: (list(items), None), lambda _, items: kind(list(items)))

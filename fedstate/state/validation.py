@@ -1,0 +1,209 @@
+"""The one validator, behind swaps, client updates and checkpoints."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from fedstate.backends import Array, backend_of, dtypes
+from fedstate.backends.tiles import Spec
+from fedstate.state import leaves, nests
+
+_MOST_LINES = 12
+_SPLIT_HINT = (
+    "This looks like model.get_weights(), which mixes trainable and non-trainable weights (such "
+    "as BatchNorm statistics) in layer order. ModelWeights.from_model(model) splits them."
+)
+
+
+class WeightMismatchError(TypeError, ValueError):
+    """Weights differ from the expected ones in dtype, shape, length or structure, or hold NaN."""
+
+    __module__ = "fedstate"
+
+
+class _Node(NamedTuple):
+    """A container of the expected nest. A child is a node, or the `Spec` of a leaf."""
+
+    kind: type
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    fields: bool
+
+
+class Template:
+    """The structure and leaf types of a nest, against which others are checked."""
+
+    def __init__(self, nest: Any, name: str = "") -> None:
+        self._name = name
+        self.leaves, self.structure = nests.flatten(nest)
+        self.arrays: list[Array] = [leaves.as_array(leaf) for leaf in self.leaves]
+        for index, array in enumerate(self.arrays):
+            if array is None:
+                raise WeightMismatchError(
+                    f"{self.paths[index]}: {_describe(self.leaves[index])} cannot be handled; "
+                    "a leaf is an array, a variable, a number, bytes or a string"
+                )
+        self.specs = tuple(map(leaves.spec_of, self.arrays))
+
+    @functools.cached_property
+    def paths(self) -> list[str]:
+        """A name for each leaf, such as `trainable[2]`."""
+
+        def walk(node: Any, path: str) -> Iterator[str]:
+            if isinstance(node, _Node):
+                for key, child in zip(node.keys, node.children, strict=True):
+                    yield from walk(child, _extend(path, key, node))
+            else:
+                yield path or "value"
+
+        return list(walk(_nodes(self.structure, itertools.repeat(None)), self._name))
+
+    def match(self, nest: Any, subject: str, *, refuse_nan: bool = False) -> list[Array]:
+        """The arrays of `nest` in this template's order, uncopied; raises unless all fit.
+
+        Args:
+            nest: What to check.
+            subject: Opens the error message.
+            refuse_nan: Whether NaN is a mismatch too.
+        """
+        arrays: list[Array] = []
+        problems: list[tuple[str, str]] = []
+        _match(self._root, nest, self._name, arrays, problems)
+        if refuse_nan and not problems:
+            problems = [(self.paths[i], "holds NaN") for i, a in enumerate(arrays) if _has_nan(a)]
+        if problems:
+            raise WeightMismatchError(self._message(subject, problems, nest))
+        return arrays
+
+    def build(self, arrays: Iterable[Array]) -> Any:
+        """A nest of this structure whose leaves are of the same kinds as this one's."""
+        return self.structure.unflatten(map(leaves.like, self.leaves, arrays))
+
+    @functools.cached_property
+    def _root(self) -> Any:
+        return _nodes(self.structure, iter(self.specs))
+
+    def _message(self, subject: str, problems: list[tuple[str, str]], nest: Any) -> str:
+        shown = [(f"{path or 'value'}:", text) for path, text in problems[:_MOST_LINES]]
+        width = max(len(path) for path, _ in shown)
+        count = "1 mismatch" if len(problems) == 1 else f"{len(problems)} mismatches"
+        lines = [f"{subject} ({count} in {len(self.specs)} leaves)"]
+        lines += [f"  {path:<{width}} {text}" for path, text in shown]
+        if len(problems) > len(shown):
+            lines.append(f"  and {len(problems) - len(shown)} more")
+        if self._is_get_weights(nest):
+            lines.append(_SPLIT_HINT)
+        return "\n".join(lines)
+
+    def _is_get_weights(self, nest: Any) -> bool:
+        """Whether one list holds as many arrays as a model has weights of both kinds."""
+        root, found = self._root, getattr(nest, "trainable", nest)
+        if not isinstance(root, _Node) or list(root.keys) != ["trainable", "non_trainable"]:
+            return False
+        is_whole = isinstance(found, (list, tuple)) and len(found) == len(self.specs)
+        return is_whole and (found is nest or self.structure.child(1).num_leaves > 0)
+
+
+def _nodes(structure: optree.PyTreeSpec, specs: Iterator[Any]) -> Any:
+    if structure.type is None:
+        return next(specs)
+    names = nests.field_names(structure.type)
+    children = [_nodes(child, specs) for child in structure.children()]
+    return _Node(structure.type, names or structure.entries(), children, names is not None)
+
+
+def _match(node: Any, found: Any, path: str, arrays: list[Array], problems: list[Any]) -> None:
+    if type(node) is Spec:
+        array = leaves.as_array(found)
+        arrays.append(array)
+        if problem := _leaf_problem(node, array, found):
+            problems.append((path, problem))
+        return
+    children = _children(node, found)
+    if isinstance(children, str):
+        problems.append((path, children))
+        return
+    for key, expected, child in zip(node.keys, node.children, children, strict=True):
+        if type(child) is np.ndarray and (child.dtype, child.shape) == expected:
+            arrays.append(child)
+        else:
+            _match(expected, child, _extend(path, key, node), arrays, problems)
+
+
+def _extend(path: str, key: Any, node: _Node) -> str:
+    if node.fields:
+        return f"{path}.{key}" if path else key
+    return f"{path or 'value'}[{key!r}]"
+
+
+def _leaf_problem(expected: Spec, array: Array | None, found: Any) -> str | None:
+    if array is None:
+        return f"{_describe(found)} cannot be handled: expected {expected}"
+    spec = leaves.spec_of(array)
+    parts = [part for part in ("dtype", "shape") if getattr(spec, part) != getattr(expected, part)]
+    if parts:
+        return f"tensor type differs in {' and '.join(parts)}: expected {expected}, found {spec}"
+    return None
+
+
+def _children(node: _Node, found: Any) -> Sequence[Any] | str:
+    """The children of `found` in the order of the node's, or what is wrong with it."""
+    named = node.fields or issubclass(node.kind, Mapping)
+    is_sequence = isinstance(found, (list, tuple))
+    if named and (parts := _named_parts(found)) is not None:
+        missing = [key for key in node.keys if key not in parts]
+        if not missing and len(parts) == len(node.keys):
+            return [parts[key] for key in node.keys]
+        known = set(node.keys)
+        extra = [key for key in parts if key not in known]
+        lengths = "" if len(parts) == len(node.keys) else f"; {_lengths(node, parts)}"
+        return f"keys differ: missing {missing[:5]}, unexpected {extra[:5]}{lengths}"
+    if not node.keys and (found is None or isinstance(found, Mapping)) and not found:
+        return ()
+    if is_sequence and (not named or not node.keys or issubclass(node.kind, (OrderedDict, tuple))):
+        return found if len(found) == len(node.keys) else _lengths(node, found)
+    problem = f"{_describe(found)} cannot be handled: expected {_describe_type(node.kind)}"
+    if is_sequence and issubclass(node.kind, Mapping):
+        problem += ", whose order TensorFlow and JAX do not keep; pass a mapping"
+    return problem
+
+
+def _named_parts(nest: Any) -> Mapping[Any, Any] | None:
+    if isinstance(nest, Mapping):
+        return nest
+    names = nests.field_names(type(nest))
+    return None if names is None else {name: getattr(nest, name) for name in names}
+
+
+def _lengths(node: _Node, found: Any) -> str:
+    # Programs written for TFF match on either phrase.
+    return f"different lengths. Lengths differ: expected {len(node.keys)}, found {len(found)}"
+
+
+def _describe(value: Any) -> str:
+    if type(value) is np.ndarray and value.dtype.kind == "O":
+        return "an array of Python objects"
+    if type(value) is int and leaves.as_array(value) is None:
+        return "an integer beyond 64 bits"
+    return _describe_type(type(value))
+
+
+def _describe_type(kind: type) -> str:
+    if kind is type(None):
+        return "None"
+    return f"{'an' if kind.__name__[0] in 'AEIOUaeiou' else 'a'} {kind.__name__}"
+
+
+def _has_nan(array: Array) -> bool:
+    ops = backend_of(array)
+    dtype = ops.dtype(array)
+    if ops.is_traced(array) or not (dtypes.is_float(dtype) or dtype.kind == "c"):
+        return False
+    return not ops.all(array == array)

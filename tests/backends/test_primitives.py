@@ -1,0 +1,60 @@
+import itertools
+
+import numpy as np
+import pytest
+from support import assert_close
+
+import fedstate as fs
+from fedstate.backends import numpy_backend, threads
+from fedstate.backends.networks import network
+from fedstate.backends.tiles import Spec, tiling
+
+
+@pytest.mark.parametrize("rows", range(1, 12))
+def test_a_network_sorts_every_column_of_zeros_and_ones(rows):
+    columns = np.array(list(itertools.product([0, 1], repeat=rows))).T
+    expected = np.sort(columns, 0)
+    for low, high, _, _ in network(rows, 0, rows):
+        columns[[low, high]] = np.sort(columns[[low, high]], 0)
+    np.testing.assert_array_equal(columns, expected)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tiles_cover_each_value_once_and_in_order(seed):
+    rng = np.random.default_rng(seed)
+    shapes = [tuple(rng.integers(0, 9, rng.integers(0, 4)).tolist()) for _ in range(8)]
+    leaves = [rng.random(shape) for shape in shapes]
+    width = int(rng.integers(1, 60))
+    plan = tiling(tuple(Spec(np.dtype(float), shape) for shape in shapes), width)
+    parts = [np.asarray(leaves[p.leaf])[p.where] for tile in plan.tiles for p in tile.pieces]
+    assert all(0 < tile.width <= width for tile in plan.tiles)
+    np.testing.assert_array_equal(np.concatenate(parts, None), np.concatenate(leaves, None))
+
+
+@pytest.mark.parametrize("clients", [3, 4, 7, 20, 33, 70])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_threads_tiles_and_networks_agree_with_plain_numpy(clients, stacked, monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_VALUES", 1)
+    monkeypatch.setattr(numpy_backend, "_TILE_WIDTH", 1500)
+    monkeypatch.setattr(numpy_backend, "_TILE_VALUES", 100_000)
+    monkeypatch.setattr(numpy_backend, "_NETWORK_COLUMNS_PER_ROW", 1)
+    rng = np.random.default_rng(clients)
+    shapes = [(2, 4001), (7,), (), (0, 3), (300, 90), (5, 5)]
+    leaves = [rng.normal(size=(clients, *shape)).astype("f4") for shape in shapes]
+    leaves[4] = np.asfortranarray(leaves[4])
+    values = (
+        fs.Stacked(leaves) if stacked else [[x[i, ...] for x in leaves] for i in range(clients)]
+    )
+    weights = rng.integers(1, 9, clients)
+    assert_close(fs.aggregate(values, weights), [np.average(x, 0, weights) for x in leaves])
+    medians = fs.aggregate(values, aggregator=fs.aggregators.median())
+    assert_close(
+        medians, [np.sort(x, 0)[[(clients - 1) // 2, clients // 2]].mean(0) for x in leaves]
+    )
+    trimmed = fs.aggregate(values, aggregator=fs.aggregators.trimmed_mean(0))
+    assert_close(trimmed, [np.sort(x, 0)[1:-1].mean(0) for x in leaves])
+    flat = np.concatenate([x.reshape(clients, x[0].size) for x in leaves], 1).astype(float)
+    scores = [np.sort(((flat - row) ** 2).sum(1))[1 : clients - 1].sum() for row in flat]
+    chosen = fs.aggregate(values, aggregator=fs.aggregators.krum(0))
+    best = np.flatnonzero(np.isclose(scores, min(scores), rtol=1e-6))
+    assert any((chosen[0] == leaves[0][i]).all() for i in best)

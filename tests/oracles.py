@@ -1,0 +1,57 @@
+"""The rules as their papers state them, in float64 on a [clients, values] matrix."""
+
+import math
+
+import numpy as np
+
+
+def trimmed_mean(x, fraction):
+    cut = max(math.floor(round(fraction * len(x), 9)), 1)
+    return np.sort(x, 0)[cut : len(x) - cut].mean(0)
+
+
+def krum_order(x, f, members=None):
+    """Members from best to worst; of equal scores, the one nearer to the cohort's median."""
+    members = list(range(len(x))) if members is None else members
+    to_median = ((x - np.median(x, 0)) ** 2).sum(1)
+
+    def key(i):
+        distances = np.sort(((x[members] - x[i]) ** 2).sum(1))[1:]
+        return distances[: max(len(members) - f - 2, 1)].sum(), to_median[i], x[i].sum()
+
+    return sorted(members, key=key)
+
+
+def krum(x, f, selected=1):
+    return x[krum_order(x, f)[:selected]].mean(0)
+
+
+def bulyan(x, f):
+    left, chosen = list(range(len(x))), []
+    while len(left) > 2 * f:
+        chosen.append(krum_order(x, f, left)[0])
+        left.remove(chosen[-1])
+    ordered = np.sort(x[chosen], 0)
+    nearest = np.argsort(np.abs(ordered - np.median(ordered, 0)), 0, kind="stable")
+    return np.take_along_axis(ordered, nearest[: len(x) - 4 * f], 0).mean(0)
+
+
+def geometric_median(x, weights=None):
+    weights = np.ones(len(x)) if weights is None else np.asarray(weights, float)
+    point = np.median(x, 0) + 1e-3
+    for _ in range(3000):
+        pulls = weights / np.maximum(np.linalg.norm(x - point, axis=1), 1e-12)
+        point = pulls @ x / pulls.sum()
+    return point
+
+
+def clip(x, norm):
+    return x * norm / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), norm)
+
+
+def zero(x, norm):
+    return np.where(np.abs(x).max(1, keepdims=True) > norm, 0, x)
+
+
+def mean(x, weights):
+    return np.average(x, 0, weights)

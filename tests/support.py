@@ -1,0 +1,85 @@
+"""Helpers that several test files share."""
+
+import importlib
+import importlib.util
+import subprocess
+import sys
+import textwrap
+import tracemalloc
+
+import numpy as np
+import optree
+
+import fedstate as fs
+
+HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
+FRAMEWORKS = [name for name in ("tensorflow", "jax") if importlib.util.find_spec(name)]
+if HAS_TFF:
+    FRAMEWORKS.remove("jax")  # The one that TFF brings is older than we support.
+
+
+class Arrays:
+    """Makes arrays of one framework, 64-bit ones included."""
+
+    def __init__(self, name):
+        self.name = name
+        self.module = importlib.import_module(name)
+        self.type = getattr(self.module, {"numpy": "ndarray", "jax": "Array"}.get(name, "Tensor"))
+
+    def __call__(self, value, dtype=None):
+        if dtype is None and not hasattr(value, "dtype"):
+            dtype = np.float32
+        array = np.array(value, dtype)
+        if self.name == "tensorflow":
+            return self.module.constant(array)
+        if self.name == "jax":
+            jax = self.module
+            with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
+                return jax.numpy.asarray(array)
+        return array
+
+    def nest(self, nest):
+        return optree.tree_map(self, nest)
+
+
+def update(trainable, num_examples=1, non_trainable=(), client_id=None):
+    return fs.ClientUpdate(fs.ModelWeights(trainable, non_trainable), num_examples, client_id)
+
+
+def leaves(nest):
+    if isinstance(nest, fs.ServerState):
+        nest = (nest.model, nest.optimizer_state, nest.delta_aggregate_state, nest.round_num)
+    if isinstance(nest, fs.ModelWeights):
+        nest = (nest.trainable, nest.non_trainable)
+    if isinstance(nest, tuple):
+        return [leaf for part in nest for leaf in leaves(part)]
+    return [np.asarray(x.numpy() if hasattr(x, "numpy") else x) for x in optree.tree_leaves(nest)]
+
+
+def assert_identical(found, expected):
+    for a, b in zip(leaves(found), leaves(expected), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert a.tolist() == b.tolist() if a.dtype == object else a.tobytes() == b.tobytes()
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    for a, b in zip(leaves(found), leaves(expected), strict=True):
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a.astype(float), b.astype(float), rtol=tolerance, atol=tolerance)
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def python(code, *arguments, **options):
+    """Runs code in a new interpreter, and returns what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
