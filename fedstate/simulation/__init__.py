@@ -1,0 +1,1 @@
+"""Simulated clients, trained and aggregated in compiled rounds."""

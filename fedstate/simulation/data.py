@@ -1,0 +1,162 @@
+"""The clients' examples."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedstate.server.server import plain_id
+from fedstate.settings import whole
+from fedstate.simulation import examples
+from fedstate.simulation.examples import Examples
+from fedstate.state import leaves, nests
+
+
+class FederatedData:
+    """Examples by client. Build it with `from_arrays`, `from_clients` or `from_function`.
+
+    Attributes:
+        client_ids: The clients, in a fixed order.
+        sizes: Each client's number of rows, in that order.
+        resident: All rows, client after client; None if clients are read when they are sampled.
+    """
+
+    def __init__(
+        self,
+        client_ids: Sequence[Hashable],
+        sizes: Any,
+        source: Examples | Callable[[int], Examples],
+    ) -> None:
+        self.client_ids = tuple(client_ids)
+        self.sizes = leaves.freeze(np.array(sizes, np.int64))
+        if not self.sizes.any():
+            raise ValueError("no client has any examples")
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.resident = source if isinstance(source, Examples) else None
+        self._source = source
+
+    @classmethod
+    def from_arrays(
+        cls, x: Any, y: Any, client_ids: Any, sample_weight: Any = None
+    ) -> FederatedData:
+        """From rows and the id of each row's client.
+
+        `x` and `y` may be dicts or lists of arrays. The rows are copied, unless some array is a
+        `numpy.memmap`: then a client's rows are read when it is sampled.
+        """
+        ids, owners = _factorize(client_ids)
+        rows = examples.read((x, y, sample_weight), "the data", len(owners))
+        order, sizes = np.argsort(owners, kind="stable"), np.bincount(owners)
+        if any(isinstance(array, np.memmap) for array in nests.leaves_of(rows)):
+            ends = np.cumsum(sizes)
+            return cls(ids, sizes, lambda i: rows.take(order[ends[i] - sizes[i] : ends[i]]))
+        return cls(ids, sizes, nests.map_leaves(leaves.freeze, rows.take(order)))
+
+    @classmethod
+    def from_clients(cls, clients: Mapping[Any, Any]) -> FederatedData:
+        """From `{id: (x, y)}`, `{id: (x, y, sample_weight)}` or `{id: tf.data.Dataset}`.
+
+        A data set is read once. It may be batched, without `drop_remainder`, or not.
+        """
+        ids = _keys("clients", clients)
+        owners = [f"client {client!r}" for client in ids]
+        parts = list(map(examples.read, clients.values(), owners))
+        sizes = [part.rows for part in parts]
+        if not (used := np.flatnonzero(sizes)).size:
+            raise ValueError("no client has any examples")
+        rows = examples.concatenate([parts[i] for i in used], [owners[i] for i in used])
+        return cls(ids, sizes, nests.map_leaves(leaves.freeze, rows))
+
+    @classmethod
+    def from_function(cls, sizes: Mapping[Any, int], load: Callable[[Any], Any]) -> FederatedData:
+        """From `{id: number of rows}` and `load(id)`, which is called when a client is sampled.
+
+        It returns what `from_clients` takes for a client, and may be called from other threads.
+        """
+        ids = _keys("sizes", sizes)
+        counts = np.array(list(sizes.values()))
+        if counts.dtype.kind not in "iu" or (counts < 0).any():
+            for client, count in zip(ids, sizes.values(), strict=True):
+                whole(f"the size of client {client!r}", count)
+
+        def read(index: int) -> Examples:
+            return examples.read(load(ids[index]), f"client {ids[index]!r}", int(counts[index]))
+
+        return cls(ids, counts, read)
+
+    def __len__(self) -> int:
+        return len(self.client_ids)
+
+    def __getitem__(self, client_id: Any) -> tuple[Any, ...]:
+        """A client's `(x, y)`, or `(x, y, sample_weight)`."""
+        rows = self.load(int(self.indices_of([client_id])[0]))
+        return tuple(rows)[: 2 if rows.sample_weight is None else 3]
+
+    def __iter__(self) -> Any:
+        return iter(self.client_ids)
+
+    def __repr__(self) -> str:
+        return (
+            f"FederatedData({len(self):,} clients of {self.sizes.min():,} to "
+            f"{self.sizes.max():,} rows, {self.sizes.sum():,} in all)"
+        )
+
+    def indices_of(self, client_ids: Iterable[Any]) -> np.ndarray:
+        try:
+            return np.array([self._indices[plain_id(client)] for client in client_ids], np.int64)
+        except KeyError as error:
+            raise ValueError(f"there is no client {error.args[0]!r}") from None
+
+    def load(self, index: int) -> Examples:
+        """The rows of the client at `index` of `client_ids`."""
+        if isinstance(self._source, Examples):
+            start = self.starts[index]
+            return self._source.take(slice(start, start + self.sizes[index]))
+        if not self.sizes[index]:
+            return self.sample.take(slice(0))
+        rows = examples.with_weights_like(self._source(index), self.sample.sample_weight)
+        examples.check_alike(rows, self.sample, f"client {self.client_ids[index]!r}")
+        return rows
+
+    @functools.cached_property
+    def sample(self) -> Examples:
+        """One row, which shows the form of all."""
+        source = self._source
+        rows = source if isinstance(source, Examples) else source(int(np.argmax(self.sizes > 0)))
+        return rows.take([0])
+
+    @functools.cached_property
+    def _indices(self) -> dict[Any, int]:
+        return {client: index for index, client in enumerate(self.client_ids)}
+
+
+def _keys(name: str, mapping: Any) -> list[Any]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(f"{name} must map client ids to values, found {type(mapping).__name__}")
+    return list(map(plain_id, mapping))
+
+
+def _factorize(client_ids: Any) -> tuple[list[Any], np.ndarray]:
+    """The distinct ids, sorted if they can be, and each row's index among them."""
+    # A list stays one: NumPy would make text of mixed ids, and a matrix of tuples.
+    is_array = hasattr(client_ids, "__array__")
+    rows = np.asarray(client_ids) if is_array else list(map(plain_id, client_ids))
+    if isinstance(rows, np.ndarray) and rows.shape[1:] not in ((), (1,)):
+        raise ValueError(f"client_ids must hold one id a row, found shape {rows.shape}")
+    if isinstance(rows, np.ndarray) and rows.dtype.kind != "O":
+        distinct, owners = np.unique(rows.ravel(), return_inverse=True)
+        ids = list(map(plain_id, distinct))
+    else:
+        rows = list(map(plain_id, rows.ravel())) if isinstance(rows, np.ndarray) else rows
+        ids = list(dict.fromkeys(rows))
+        if len(set(map(type, ids))) == 1 and isinstance(ids[0], (int, float, str, bytes)):
+            ids.sort()
+        indices = {client: index for index, client in enumerate(ids)}
+        owners = np.array([indices[client] for client in rows], np.int64)
+    # Through `str`, since the NA of pandas is neither equal nor unequal to itself.
+    if any(client is None or str(client == client) != "True" for client in ids):
+        raise ValueError("client_ids has missing values (None or NaN)")
+    return ids, owners

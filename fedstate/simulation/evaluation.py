@@ -1,0 +1,94 @@
+"""Evaluation. Clients are cut and packed into chunks of one shape, which is compiled once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedstate.backends import Array
+from fedstate.simulation import examples
+from fedstate.simulation.data import FederatedData
+from fedstate.simulation.examples import Examples
+from fedstate.simulation.runtime import Runtime
+from fedstate.simulation.schedule import Lanes, batch_sizes
+from fedstate.simulation.scores import joined
+from fedstate.simulation.training import Loops, Totals, Work
+from fedstate.simulation.traits import Traits
+from fedstate.state import nests
+
+_CHUNK_BYTES = 8 << 20
+_CHUNK_ROWS = 2048
+_CHUNK_LANES = 64
+
+Piece = tuple[int, Examples]
+
+
+def as_federated(data: Any) -> FederatedData:
+    if isinstance(data, FederatedData):
+        return data
+    rows = examples.read(data, "the evaluation data")
+    return FederatedData([None], [rows.rows], rows)
+
+
+class Evaluator:
+    def __init__(self, runtime: Runtime, traits: Traits) -> None:
+        self._runtime, self._traits = runtime, traits
+        self._compiled: dict[tuple[int, ...], Callable[..., Totals]] = {}
+
+    def totals(
+        self, trainable: list[Array], fixed: list[Array], data: FederatedData, batch_size: int
+    ) -> Totals:
+        """The totals of each client that has rows, stacked."""
+        row_bytes = sum(array.nbytes for array in nests.leaves_of(data.sample))
+        batch_size = min(batch_size, max(int(data.sizes.max()), _CHUNK_ROWS))
+        capacity = max(min(_CHUNK_BYTES // row_bytes, _CHUNK_ROWS) // batch_size, 1) * batch_size
+        evaluate = self._function(data, batch_size)
+
+        def run(pieces: list[Piece]) -> tuple[list[int], Totals]:
+            owners, parts = zip(*pieces, strict=True)
+            lanes, rows = Lanes.empty(_CHUNK_LANES), np.array([part.rows for part in parts])
+            lanes.start[: len(rows)], lanes.rows[: len(rows)] = np.cumsum(rows) - rows, rows
+            lanes.steps[: len(rows)] = -(-rows // batch_size)
+            work = Work(
+                self._runtime.staged(parts, capacity), np.arange(capacity, dtype="i4"), lanes
+            )
+            totals = self._runtime.to_numpy(evaluate(trainable, fixed, work))
+            return list(owners), nests.map_leaves(lambda array: array[: len(rows)], totals)
+
+        owners, parts = zip(*self._runtime.in_order(run, _packed(data, capacity)), strict=True)
+        firsts = np.unique(np.concatenate(owners), return_index=True)[1]
+        totals: Totals = nests.map_leaves(
+            lambda array: np.add.reduceat(array, firsts, dtype=array.dtype), joined(list(parts))
+        )
+        return totals
+
+    def _function(self, data: FederatedData, batch_size: int) -> Callable[..., Totals]:
+        plan = self._runtime.plan
+        masks = plan.compile == "xla" and not self._traits.mixes_rows
+        if masks or plan.compile != "xla":
+            sizes = (0, batch_size)  # Any two stand for all: they share one program.
+        else:
+            sizes = batch_sizes(data.sizes, batch_size)
+        if sizes not in self._compiled:
+            plan = attrs.evolve(plan, short_batches="masked" if masks else "exact")
+            loops = Loops(self._runtime.learner, plan, sizes)
+            self._compiled[sizes] = self._runtime.compile(loops.evaluate, calls_model=True)
+        return self._compiled[sizes]
+
+
+def _packed(data: FederatedData, capacity: int) -> Iterator[list[Piece]]:
+    chunk: list[Piece] = []
+    used = 0
+    for client in np.flatnonzero(data.sizes):
+        rows = data.load(client)
+        for start in range(0, data.sizes[client], capacity):
+            piece = rows.take(slice(start, start + capacity))
+            if used + piece.rows > capacity or len(chunk) == _CHUNK_LANES:
+                yield chunk
+                chunk, used = [], 0
+            chunk.append((client, piece))
+            used += piece.rows
+    yield chunk

@@ -1,0 +1,142 @@
+"""Keras 3, on TensorFlow or JAX: a stateless scope maps the model's variables to arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.backend.common import masking
+from keras.src.random import seed_generator
+
+from fedstate.backends import Array
+from fedstate.backends.base import T
+from fedstate.simulation.examples import Examples
+from fedstate.simulation.learner import Batch, Learner, Step, replaced
+from fedstate.state import nests
+
+
+class Keras3Learner(Learner):
+    is_pure = True
+    # Attributes of layers that are replaced while the model is traced.
+    _rewrites: Sequence[tuple[Any, str, Any]] = ()
+    _converts_convolutions = False
+
+    def adapt(self, vectorized: bool, in_cpu_loop: bool) -> None:
+        self._converts_convolutions = self.ops.name == "jax" and in_cpu_loop and not vectorized
+        if vectorized:
+            # cuDNN's cells cannot be vectorised.
+            self._rewrites = [
+                (x, "use_cudnn", False) for x in self.layers if hasattr(x, "use_cudnn")
+            ]
+
+    def gradients(
+        self,
+        trainable: list[Array],
+        non_trainable: list[Array],
+        totals: list[Array],
+        batch: Batch,
+        loss_scale: Array = 1.0,
+    ) -> tuple[list[Array], Step]:
+        def loss(weights: list[Array]) -> tuple[Array, Step]:
+            step = self._step(weights, non_trainable, totals, batch, training=True)
+            return step.loss * self.ops.cast(loss_scale, self.ops.dtype(step.loss)), step
+
+        return self._in_loop(lambda: self.ops.gradient(loss, trainable))
+
+    def evaluate(
+        self, trainable: list[Array], non_trainable: list[Array], totals: list[Array], batch: Batch
+    ) -> Step:
+        return self._in_loop(lambda: self._step(trainable, non_trainable, totals, batch, False))
+
+    def results(self, totals: list[Array]) -> dict[str, Array]:
+        with keras.StatelessScope(list(zip(self.counters, totals, strict=True))):
+            return self.current_results()
+
+    def _inspect(self, sample: Examples) -> tuple[Any, int]:
+        self._seeds = [v for v in self.model.variables if v.name == "seed_generator_state"]
+        if self.ops.name == "tensorflow":
+            # Layers without a generator of their own draw from this one, which JAX forbids.
+            self._seeds.append(seed_generator.global_seed_generator().state)
+
+        def predict(trainable: list[Array], fixed: list[Array], batch: Batch) -> Any:
+            predictions, _, after = self._call(trainable, fixed, batch, training=True)
+            self.changing = tuple(i for i, value in enumerate(after) if value is not None)
+            return predictions
+
+        arrays = self.template.structure.unflatten(
+            self.ops.full(spec.shape, 0, spec.dtype) for spec in self.template.specs
+        )
+        batch = Batch(sample, None, np.zeros(2, np.int32))
+        return self.ops.trace(predict, arrays.trainable, arrays.non_trainable, batch)
+
+    def _in_loop(self, function: Callable[[], T]) -> T:
+        if not self._converts_convolutions:
+            return function()
+        from fedstate.backends.jax_convolutions import with_fast_convolutions
+
+        result: T = with_fast_convolutions(function)
+        return result
+
+    def _step(
+        self,
+        trainable: list[Array],
+        non_trainable: list[Array],
+        totals: list[Array],
+        batch: Batch,
+        training: bool,
+    ) -> Step:
+        predictions, extra, after = self._call(trainable, non_trainable, batch, training)
+        if batch.present is not None:
+            # With padding in the mask, Keras's own losses divide by the real rows or tokens.
+            for output in nests.leaves_of(predictions):
+                masking.set_keras_mask(
+                    output, self._masked(batch.present, output, masking.get_keras_mask(output))
+                )
+        with keras.StatelessScope(list(zip(self.counters, totals, strict=True))) as scope:
+            loss = self.loss_of(batch.examples, predictions, extra)
+            self.measure(batch.examples, predictions, batch.present)
+        updated = [
+            old if new is None else new for old, new in zip(non_trainable, after, strict=True)
+        ]
+        return Step(loss, updated, [scope.get_current_value(v) for v in self.counters])
+
+    def _call(
+        self, trainable: list[Array], non_trainable: list[Array], batch: Batch, training: bool
+    ) -> tuple[Any, list[Array], list[Array | None]]:
+        """The predictions, the model's own losses, and the new value of each weight that it set."""
+        seeds = [
+            self.ops.cast(self.layer_seed(batch, index), np.dtype(variable.dtype))
+            for index, variable in enumerate(self._seeds)
+        ]
+        variables = [*self.template.leaves, *self._seeds]
+        mapping = list(zip(variables, [*trainable, *non_trainable, *seeds], strict=True))
+        changes = list(self._rewrites)
+        if batch.present is not None:
+            changes += [
+                (layer, "_moments", functools.partial(self._moments, layer._moments, batch.present))
+                for layer in self.layers
+                if isinstance(layer, keras.layers.BatchNormalization)
+            ]
+        with replaced(changes), keras.StatelessScope(mapping, collect_losses=True) as scope:
+            before = list(map(scope.get_current_value, self.variables.non_trainable))
+            predictions = self.model(batch.examples.x, training=training)
+            extra = self.model.losses
+        after = map(scope.get_current_value, self.variables.non_trainable)
+        return (
+            predictions,
+            extra,
+            [None if a is b else a for a, b in zip(after, before, strict=True)],
+        )
+
+    def _moments(
+        self, moments: Callable[..., Any], present: Array, inputs: Array, mask: Any
+    ) -> Any:
+        return moments(inputs, self._masked(present, inputs, mask))
+
+    def _masked(self, present: Array, array: Array, mask: Array | None) -> Array:
+        if mask is None:
+            return self.per_value(present, array)
+        return self.ops.cast(mask, np.dtype(bool)) & self.ops.along_rows(present, mask)

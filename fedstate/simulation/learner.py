@@ -1,0 +1,230 @@
+"""A Keras model with its loss and metrics, as pure functions of arrays."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import importlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedstate.backends import Array, dtypes
+from fedstate.backends.compiled import CompiledBackend
+from fedstate.simulation.examples import Examples
+from fedstate.state import nests
+from fedstate.state.containers import variables_of
+from fedstate.state.validation import Template
+
+# Held while a model is traced with some of its layers' attributes replaced.
+_TRACING = threading.RLock()
+
+
+class Objective(NamedTuple):
+    """The arguments of `keras.Model.compile` that say what is minimised and measured."""
+
+    loss: Any
+    loss_weights: Any
+    metrics: Any
+    weighted_metrics: Any
+
+
+class Batch(NamedTuple):
+    """Rows for one step. `present` marks the real ones, and is None if none is padding."""
+
+    examples: Examples
+    present: Array
+    seed: Array
+
+
+class Step(NamedTuple):
+    """A batch's loss, and the model's non-trainable weights and the metrics' totals after it."""
+
+    loss: Array
+    non_trainable: list[Array]
+    totals: list[Array]
+
+
+class Learner(abc.ABC):
+    """The user's model is called, never copied, and has its own weights afterwards.
+
+    Attributes:
+        template: The model's weights.
+        changing: Indexes of the non-trainable weights that training changes.
+        outputs: The shapes and dtypes of the model's outputs for one row.
+        bytes_per_row: A rough size of the values that the model computes from one row.
+    """
+
+    # Whether calls use no variables, so that clients can train side by side.
+    is_pure: bool
+    changing: tuple[int, ...]
+
+    def __init__(
+        self, ops: CompiledBackend, keras: Any, model: Any, objective: Objective, sample: Examples
+    ) -> None:
+        self.ops, self.keras, self.model, self.objective = ops, keras, model, objective
+        _refuse_custom_training(keras, model)
+        sample = nests.map_leaves(lambda a: ops.cast(a, ops.dtype(a)), self.prepared(sample))
+        if not model.built:
+            model(sample.x)
+        self.layers = list(model._flatten_layers())
+        if any(getattr(layer, "stateful", False) for layer in self.layers):
+            raise ValueError("stateful layers are not supported: clients must not share a state")
+        self.variables = variables_of(model)
+        if not self.variables.trainable:
+            raise ValueError("the model has no trainable weights")
+        self.template = Template(self.variables)
+        self.rate_dtype = max(ops.working_dtype(ops.dtype(v)) for v in self.variables.trainable)
+        self.outputs, self.bytes_per_row = self._inspect(sample)
+        # Keras resolves names such as "accuracy", and matches outputs with labels, only in a
+        # compiled model. `metrics` ignore sample weights, but need weights to ignore padding.
+        self._loss = self._head(loss=objective.loss, loss_weights=objective.loss_weights)
+        self._heads = [
+            self._head(loss=objective.loss, weighted_metrics=metrics) if metrics else None
+            for metrics in (objective.metrics, objective.weighted_metrics)
+        ]
+        blank = nests.map_leaves(lambda y: ops.full(y.shape, 0, ops.dtype(y)), self.outputs)
+        self.loss_of(sample, blank)
+        self.measure(sample, blank, None)
+        heads = [head for head in self._heads if head is not None]
+        self.metrics = [metric for head in heads for metric in head.metrics]
+        self.counters = [variable for metric in self.metrics for variable in metric.variables]
+        for head in heads:
+            head.reset_metrics()
+
+    @abc.abstractmethod
+    def gradients(
+        self,
+        trainable: list[Array],
+        non_trainable: list[Array],
+        totals: list[Array],
+        batch: Batch,
+        loss_scale: Array = 1.0,
+    ) -> tuple[list[Array], Step]:
+        """A training step's gradients, of the loss times `loss_scale`."""
+
+    @abc.abstractmethod
+    def evaluate(
+        self, trainable: list[Array], non_trainable: list[Array], totals: list[Array], batch: Batch
+    ) -> Step:
+        """A step in inference mode."""
+
+    @abc.abstractmethod
+    def results(self, totals: list[Array]) -> dict[str, Array]:
+        """The metrics' values."""
+
+    @abc.abstractmethod
+    def _inspect(self, sample: Examples) -> tuple[Any, int]:
+        """Sets `changing`, and returns `outputs` and `bytes_per_row`."""
+
+    def adapt(self, vectorized: bool, in_cpu_loop: bool) -> None:  # noqa: B027
+        """Chooses how layers are traced, once the plan is known."""
+
+    def in_use(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds every use of the functions above."""
+        return contextlib.nullcontext()
+
+    def no_totals(self) -> list[Array]:
+        return [self.ops.full(v.shape, 0, self.ops.dtype(v)) for v in self.counters]
+
+    def prepared(self, examples: Examples) -> Examples:
+        """The rows in dtypes that the device holds, with floats narrowed as in `Model.fit`."""
+        is_double = "float64" in (self.keras.backend.floatx(), self.model.compute_dtype)
+        has_64_bits = self.ops.working_dtype(dtypes.FLOAT64) == dtypes.FLOAT64
+
+        def convert(array: np.ndarray) -> np.ndarray:
+            dtype = array.dtype.newbyteorder("=")
+            if dtype.kind in "SUO":
+                if self.ops.name != "tensorflow":
+                    raise TypeError("JAX cannot hold text: encode features and labels as numbers")
+                return array.astype(object)
+            if dtype.kind == "f" and dtype.itemsize > 4:
+                dtype = dtypes.FLOAT64 if is_double and has_64_bits else dtypes.FLOAT32
+            elif dtypes.is_integer(dtype) and dtype.itemsize > 4 and not has_64_bits:
+                dtype = dtypes.INT32
+                if array.size and not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
+                    raise ValueError("the data has integers beyond 32 bits: set jax_enable_x64")
+            return np.asarray(array, dtype)
+
+        weights = nests.map_leaves(lambda w: np.asarray(w, np.float64), examples.sample_weight)
+        converted: Examples = nests.map_leaves(convert, examples._replace(sample_weight=weights))
+        return converted
+
+    def loss_of(self, examples: Examples, predictions: Any, extra: Sequence[Array] = ()) -> Array:
+        """The compiled loss plus the model's own, such as its regularisers."""
+        loss = self._loss.compute_loss(None, examples.y, predictions, examples.sample_weight)
+        dtype = self.ops.working_dtype(self.ops.dtype(loss))
+        return sum(self.ops.sum(self.ops.cast(part, dtype)) for part in (loss, *extra))
+
+    def measure(self, examples: Examples, predictions: Any, present: Array) -> None:
+        """Updates the metrics' variables."""
+        for head, weights in zip(self._heads, (None, examples.sample_weight), strict=True):
+            if head is None:
+                continue
+            if present is not None and weights is None:
+                weights = nests.map_leaves(
+                    lambda y: self.ops.cast(self.per_value(present, y), dtypes.FLOAT32), predictions
+                )
+            elif present is not None:
+                weights = nests.map_leaves(lambda w: self.ops.keep([w], present)[0], weights)
+            head.compute_metrics(None, examples.y, predictions, weights)
+
+    def per_value(self, present: Array, array: Array) -> Array:
+        """`present` for each vector along the last axis of `array`."""
+        shape = tuple(array.shape[:-1])
+        return self.ops.broadcast_to(self.ops.along_rows(present, array)[..., 0], shape)
+
+    def current_results(self) -> dict[str, Array]:
+        results: dict[str, Array] = {}
+        for head in self._heads:
+            found = {} if head is None else head.get_metrics_result()
+            results |= {
+                f"weighted_{name}" if name in results else name: value
+                for name, value in found.items()
+                if name != "loss"
+            }
+        return results
+
+    def layer_seed(self, batch: Batch, layer: int) -> Array:
+        return batch.seed + np.array([layer, 0], np.int32)
+
+    def _head(self, **arguments: Any) -> Any:
+        head = type("Head", (self.keras.Model,), {"call": lambda _, inputs: inputs})()
+        if names := getattr(self.model, "output_names", None):
+            head.output_names = names
+        head.compile(optimizer="sgd", **arguments)
+        return head
+
+
+def keras_of(model: Any) -> Any:
+    """The package that made the model: `keras`, or Keras 2 as `tf_keras`."""
+    for kind in type(model).__mro__:
+        package = kind.__module__.partition(".")[0]
+        if kind.__name__ == "Model" and package in ("keras", "tf_keras"):
+            return importlib.import_module(package)
+    raise TypeError(f"model must be a keras.Model, found {type(model).__name__}")
+
+
+@contextlib.contextmanager
+def replaced(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Sets attributes, past Keras's tracking of them, and puts the old ones back."""
+    with _TRACING, contextlib.ExitStack() as stack:
+        for owner, name, value in changes:
+            attributes = vars(owner)
+            if name in attributes:
+                stack.callback(attributes.__setitem__, name, attributes[name])
+            else:
+                stack.callback(attributes.pop, name)
+            attributes[name] = value
+        yield
+
+
+def _refuse_custom_training(keras: Any, model: Any) -> None:
+    for method in ("train_step", "test_step", "compute_loss", "compute_metrics"):
+        if getattr(type(model), method) is not getattr(keras.Model, method):
+            raise ValueError(
+                f"the model overrides {method}, which a simulation would not call; "
+                "use `loss`, `metrics` and `add_loss` instead"
+            )

@@ -1,0 +1,181 @@
+"""What runs where. The plan follows from device, model and data by rule, never by a timing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+import attrs
+
+from fedstate.backends import threads
+from fedstate.backends.compiled import CompiledBackend
+from fedstate.settings import checked, whole
+from fedstate.simulation.learner import Learner
+from fedstate.simulation.schedule import Schedule
+from fedstate.simulation.traits import Traits
+
+# The trained weights of a chunk on a CPU: larger ones save no time.
+_CPU_CHUNK_BYTES = 64 << 20
+_MOST_CLIENTS = 512
+# For an accelerator that does not say how much memory it has left.
+_ASSUMED_MEMORY = 4 << 30
+# A CPU is faster with many clients side by side only if a step is too small to fill it.
+_CPU_VECTORIZED_BYTES = 16 << 10
+# Below this many bytes of weights times steps in a round, threads cost more than they save.
+_THREADED_WORK = 16 << 20
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Plan:
+    """How a `Simulation` runs. Pass one to set some fields; the rules fill in the rest.
+
+    Attributes:
+        compile: "xla", "graph" (TensorFlow without XLA) or "none", for debugging.
+        vectorize: Whether a chunk's clients train side by side, rather than one after another.
+        chunk_size: How many clients one compiled call trains and aggregates.
+        workers: How many chunks run at once.
+        short_batches: "masked" pads an epoch's last batch and hides the padding; "exact" runs it
+            at its true size.
+        aggregate: "device" compiles aggregation and the server's step with the training; "host"
+            runs them in NumPy.
+        backend: The framework, which follows the model.
+        device: Where the clients train.
+        reasons: Why each field is what it is.
+    """
+
+    compile: Literal["xla", "graph", "none"] | None = attrs.field(
+        default=None, validator=attrs.validators.in_((None, "xla", "graph", "none"))
+    )
+    vectorize: bool | None = None
+    chunk_size: int | None = checked(whole, 1, optional=True, default=None)
+    workers: int | None = checked(whole, 1, optional=True, default=None)
+    short_batches: Literal["masked", "exact"] | None = attrs.field(
+        default=None, validator=attrs.validators.in_((None, "masked", "exact"))
+    )
+    aggregate: Literal["device", "host"] | None = attrs.field(
+        default=None, validator=attrs.validators.in_((None, "device", "host"))
+    )
+    backend: str | None = None
+    device: str | None = None
+    reasons: dict[str, str] = attrs.field(factory=dict, eq=False)
+
+    def __repr__(self) -> str:
+        settings = attrs.asdict(self, filter=lambda _, value: value is not None, recurse=False)
+        if not settings.pop("reasons"):
+            return f"Plan({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
+        rows = (f"  {name:<14}{settings[name]!s:<8}{why}" for name, why in self.reasons.items())
+        return "\n".join([f"Plan: {self.backend} on {self.device}", *rows])
+
+
+def find_device(ops: CompiledBackend, wanted: Any) -> Any:
+    """The framework's device for None, "cpu", "gpu", "tpu", "gpu:1" or a device of its own."""
+    if wanted is None:
+        return next(found for kind in ("tpu", "gpu", "cpu") for found in ops.devices(kind))
+    if hasattr(wanted, "platform") and ops.name == "jax":
+        return wanted
+    name = str(getattr(wanted, "name", wanted)).lower().rpartition("/")[2].removeprefix("device:")
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "gpu", "tpu") or not (index or "0").isdigit():
+        raise ValueError(f"device must be 'cpu', 'gpu' or 'tpu', or such as 'gpu:1': {wanted!r}")
+    found = ops.devices(kind)
+    if int(index or 0) >= len(found):
+        raise ValueError(f"device {wanted!r} is missing: {ops.name} finds {len(found)} of its kind")
+    return found[int(index or 0)]
+
+
+def make_plan(
+    wanted: Plan,
+    learner: Learner,
+    traits: Traits,
+    schedule: Schedule,
+    cohort: int,
+    device: Any,
+    needs_host: bool,
+) -> Plan:
+    """Fills in the fields that `wanted` leaves open, and refuses those that cannot work."""
+    ops, reasons = learner.ops, {}
+    on_cpu, is_jax = ops.device_kind(device) == "cpu", ops.name == "jax"
+    is_even = len(schedule.batch_sizes) == 1
+    model_bytes = sum(spec.size * spec.dtype.itemsize for spec in learner.template.specs)
+
+    def choose(name: str, *rules: tuple[Any, Any, str]) -> Any:
+        """The user's value, or that of the first (condition, value, reason) that holds."""
+        given = (getattr(wanted, name) is not None, getattr(wanted, name), "as requested")
+        _, value, reasons[name] = next(rule for rule in (given, *rules) if rule[0])
+        return value
+
+    compile_ = choose(
+        "compile",
+        (is_jax, "xla", "JAX compiles with XLA"),
+        (not learner.is_pure, "graph", "Keras 2 trains through its variables"),
+        (not traits.supports_xla or schedule.has_text, "graph", "XLA cannot compile this model"),
+        (on_cpu and traits.convolves, "graph", "on a CPU, convolutions are slow in XLA's loops"),
+        (on_cpu and traits.custom_code, "graph", f"{traits.custom_code} may be slow under XLA"),
+        (traits.mixes_rows and not is_even, "graph", "one graph serves batches of every size"),
+        (True, "xla", "XLA fuses each step"),
+    )
+    short_batches = choose(
+        "short_batches",
+        (is_even, "exact", "all batches have one size"),
+        (traits.mixes_rows, "exact", f"padding might reach real rows through {traits.mixes_rows}"),
+        (compile_ != "xla" and not wanted.vectorize, "exact", "no size needs a compilation"),
+        (True, "masked", "one compilation serves every size"),
+    )
+    has_one_shape = is_even or short_batches == "masked"
+    vectorize = choose(
+        "vectorize",
+        (compile_ != "xla" or not learner.is_pure, False, "it pays only under XLA"),
+        (not has_one_shape, False, "batches differ in size"),
+        (cohort == 1, False, "a round has one client"),
+        (on_cpu and not traits.is_dense, False, "on a CPU it pays only for dense layers"),
+        (on_cpu and model_bytes > _CPU_VECTORIZED_BYTES, False, "one client stays in the cache"),
+        (not is_jax and not traits.is_dense, False, "TensorFlow vectorises only dense layers"),
+        (True, True, "one client's step cannot fill the device"),
+    )
+    workers = choose(
+        "workers",
+        (not on_cpu, 1, "the device runs one chunk at a time"),
+        (not learner.is_pure or compile_ == "none", 1, "the model is in use by one client"),
+        (model_bytes * cohort * schedule.mean_steps < _THREADED_WORK, 1, "a round is little work"),
+        (True, min(threads.cores(), cohort), "one for each core"),
+    )
+    aggregate = choose(
+        "aggregate",
+        (needs_host, "host", "the round calls your NumPy function"),
+        (on_cpu, "host", "NumPy reads the trained weights in place, faster than XLA on a CPU"),
+        (True, "device", "the trained weights never leave the device"),
+    )
+    if on_cpu:
+        fitting, limit = _CPU_CHUNK_BYTES // model_bytes, "64 MB of trained weights"
+    else:
+        # Weights, gradients, optimizer slots and deltas; activations and their gradients.
+        needs = 6 * model_bytes + vectorize * 3 * learner.bytes_per_row * schedule.batch_size
+        memory = ops.free_memory(device) or _ASSUMED_MEMORY
+        # In powers of two, so that what else is on the device seldom changes the plan.
+        fitting, limit = 2 ** (memory.bit_length() - 2) // needs, "half the device's free memory"
+    chunks = workers * math.ceil(cohort / workers / min(max(fitting, 1), _MOST_CLIENTS))
+    chunk_size = choose(
+        "chunk_size",
+        (chunks == workers, math.ceil(cohort / chunks), "the cohort over the workers"),
+        (True, math.ceil(cohort / chunks), f"at most {_MOST_CLIENTS} clients and {limit}"),
+    )
+    for is_impossible, why in (
+        (is_jax and compile_ == "graph", "compile='graph' is for TensorFlow"),
+        (not learner.is_pure and (vectorize or workers > 1), "Keras 2 trains clients one by one"),
+        (traits.mixes_rows and short_batches == "masked", f"{traits.mixes_rows} cannot be masked"),
+        (needs_host and aggregate == "device", "a NumPy function needs aggregate='host'"),
+        (vectorize and not has_one_shape, "clients side by side need short_batches='masked'"),
+    ):
+        if is_impossible:
+            raise ValueError(f"the plan cannot work: {why}")
+    return Plan(
+        compile=compile_,
+        vectorize=vectorize,
+        chunk_size=chunk_size,
+        workers=workers,
+        short_batches=short_batches,
+        aggregate=aggregate,
+        backend=ops.name,
+        device=str(device),
+        reasons=reasons,
+    )

@@ -1,0 +1,80 @@
+"""A learner on its device: compiles functions, places arrays and runs chunks."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import attrs
+import numpy as np
+
+from fedstate.simulation.examples import Examples
+from fedstate.simulation.learner import Learner
+from fedstate.simulation.plan import Plan
+from fedstate.state import leaves, nests
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Runtime:
+    learner: Learner
+    plan: Plan
+    device: Any
+
+    def compile(self, function: Callable[..., T], calls_model: bool) -> Callable[..., T]:
+        """Where the model cannot run under XLA, the arithmetic around it still does."""
+        if self.plan.compile == "none":
+            return function
+        return self.learner.ops.compile(function, xla=self.plan.compile == "xla" or not calls_model)
+
+    def place(self, nest: Any) -> Any:
+        return nests.map_leaves(lambda array: self.learner.ops.place(array, self.device), nest)
+
+    def to_numpy(self, nest: Any) -> Any:
+        return nests.map_leaves(leaves.to_numpy, nest)
+
+    def staged(self, parts: Sequence[Examples], capacity: int) -> Examples:
+        """The parts' rows, one after another, at the start of arrays of `capacity` rows."""
+
+        def join(*arrays: np.ndarray) -> np.ndarray:
+            first = arrays[0]
+            out = np.full(
+                (capacity, *first.shape[1:]), b"" if first.dtype == object else 0, first.dtype
+            )
+            np.concatenate(arrays, out=out[: sum(map(len, arrays))])
+            return out
+
+        staged: Examples = nests.map_leaves(join, *map(self.learner.prepared, parts))
+        return staged
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Surrounds a thread's work on the device."""
+        ops = self.learner.ops
+        debugging = ops.uncompiled() if self.plan.compile == "none" else contextlib.nullcontext()
+        with ops.on(self.device), debugging:
+            yield
+
+    def in_order(self, function: Callable[[Any], T], jobs: Iterable[Any]) -> Iterator[T]:
+        """Runs jobs on the plan's workers, with only a few results waiting at any time."""
+
+        def run(job: Any) -> T:
+            with self.active():
+                return function(job)
+
+        workers = self.plan.workers or 1
+        if workers == 1:
+            yield from map(run, jobs)
+            return
+        waiting: collections.deque[Future[T]] = collections.deque()
+        with ThreadPoolExecutor(workers) as pool:
+            for job in jobs:
+                waiting.append(pool.submit(run, job))
+                if len(waiting) > workers + 1:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()

@@ -1,0 +1,128 @@
+"""Who trains on which rows, in what order. It is NumPy on the host, so all plans agree."""
+
+from __future__ import annotations
+
+import functools
+import heapq
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedstate.backends import Array
+from fedstate.simulation.client import Client
+from fedstate.simulation.data import FederatedData
+from fedstate.state import nests
+
+_COHORT_STREAM, _CLIENT_STREAM = range(2)
+
+
+class Lanes(NamedTuple):
+    """For each client of a chunk, as int32. A lane without a client has no steps.
+
+    Attributes:
+        start: Where its epochs begin in the chunk's `order` of rows.
+        rows: The rows of one epoch.
+        steps: The steps of all epochs.
+        seed: Two words for dropout.
+    """
+
+    start: Array
+    rows: Array
+    steps: Array
+    seed: Array
+
+    @classmethod
+    def empty(cls, count: int) -> Lanes:
+        start, steps = np.zeros((2, count), np.int32)
+        return cls(start, np.ones(count, np.int32), steps, np.zeros((count, 2), np.int32))
+
+
+def batch_sizes(sizes: np.ndarray, batch_size: int) -> tuple[int, ...]:
+    """Every size that a batch of these clients can have, ascending."""
+    found = np.union1d(np.minimum(sizes, batch_size), sizes % batch_size)
+    return tuple(found[found > 0].tolist())
+
+
+class Schedule:
+    """A function of the seed, the round and the client, and of nothing else."""
+
+    def __init__(self, data: FederatedData, client: Client, seed: int) -> None:
+        self._data, self._client, self._seed = data, client, seed
+        largest = int(data.sizes.max())
+        self.batch_size = min(client.batch_size or largest, largest)
+        self.batch_sizes = batch_sizes(data.sizes, self.batch_size)
+        self.has_text = any(array.dtype.kind in "SUO" for array in nests.leaves_of(data.sample))
+        self._active = np.flatnonzero(data.sizes)
+        self.population = len(self._active)
+        per_epoch = -(-data.sizes // self.batch_size)
+        self._steps = np.minimum(per_epoch * client.epochs, client.max_steps or 2**62)
+        epochs, rest = np.divmod(self._steps, np.maximum(per_epoch, 1))
+        self._visits = epochs * data.sizes + rest * self.batch_size
+        self.mean_steps = float(self._steps[self._active].mean())
+
+    def cohort(self, round_num: int, size: int) -> np.ndarray:
+        """`size` different clients, among those that have rows."""
+        rng = np.random.default_rng([self._seed, _COHORT_STREAM, round_num])
+        return self.active(rng.choice(self.population, size, replace=False))
+
+    def active(self, places: np.ndarray) -> np.ndarray:
+        return np.sort(self._active[places])
+
+    def chunks(
+        self, cohort: np.ndarray, size: int, workers: int, lockstep: bool
+    ) -> list[np.ndarray]:
+        """Places in `cohort`, at most `size` a chunk.
+
+        Clients that train in lockstep wait for their longest, so like goes with like. Otherwise
+        the chunks get equal numbers of steps.
+        """
+        steps = self._steps[cohort]
+        longest_first = np.argsort(-steps, kind="stable")
+        if lockstep:
+            return [longest_first[start : start + size] for start in range(0, len(cohort), size)]
+        count = min(workers * math.ceil(len(cohort) / size / workers), len(cohort))
+        chunks: list[list[int]] = [[] for _ in range(count)]
+        loads = [(0, index) for index in range(count)]
+        for place in longest_first:
+            load, index = heapq.heappop(loads)
+            chunks[index].append(place)
+            if len(chunks[index]) < size:
+                heapq.heappush(loads, (load + steps[place], index))
+        return list(map(np.array, chunks))
+
+    def lanes(
+        self, round_num: int, clients: np.ndarray, first_rows: Sequence[int], size: int
+    ) -> tuple[np.ndarray, Lanes]:
+        """The order of rows and the lanes of a chunk whose clients begin at `first_rows`."""
+        lanes, visits = Lanes.empty(size), self._visits[clients]
+        order = np.zeros(self._capacity(size, int(visits.sum())), np.int32)
+        lanes.start[: len(clients)] = np.cumsum(visits) - visits
+        lanes.rows[: len(clients)] = self._data.sizes[clients]
+        lanes.steps[: len(clients)] = self._steps[clients]
+        for lane, client in enumerate(clients):
+            rng = np.random.default_rng([self._seed, _CLIENT_STREAM, round_num, client])
+            lanes.seed[lane] = rng.integers(2**30, size=2)
+            rows, start = int(lanes.rows[lane]), lanes.start[lane]
+            for done in range(0, visits[lane], rows):
+                count = min(rows, visits[lane] - done)
+                epoch = rng.choice(rows, count, False) if self._client.shuffle else np.arange(count)
+                order[start + done : start + done + count] = first_rows[lane] + epoch
+        return order, lanes
+
+    def _capacity(self, size: int, needed: int) -> int:
+        """One length for all chunks, or a few where clients are read as they are sampled."""
+        most = int(self._most_visits[min(size, len(self._most_visits)) - 1])
+        if most >= 2**31:
+            raise ValueError("a chunk may visit at most 2**31 rows; set Plan(chunk_size=) lower")
+        return most if self._data.resident is not None else min(most, bucket(needed))
+
+    @functools.cached_property
+    def _most_visits(self) -> np.ndarray:
+        return np.cumsum(np.sort(self._visits)[::-1])
+
+
+def bucket(count: int) -> int:
+    """The next power of two, so that few shapes are compiled."""
+    return 1 << max(count - 1, 0).bit_length()

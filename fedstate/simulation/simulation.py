@@ -1,0 +1,251 @@
+"""Federated training of a Keras model on simulated clients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
+
+import attrs
+import numpy as np
+
+from fedstate import backends
+from fedstate.backends.compiled import CompiledBackend
+from fedstate.server.feeding import valid_weight
+from fedstate.server.fold import Fold
+from fedstate.server.layout import Layout
+from fedstate.server.report import Report
+from fedstate.server.round import Round
+from fedstate.server.server import Server
+from fedstate.settings import instance, whole
+from fedstate.simulation.client import Client
+from fedstate.simulation.data import FederatedData
+from fedstate.simulation.evaluation import Evaluator, as_federated
+from fedstate.simulation.history import History
+from fedstate.simulation.learner import Learner, Objective, keras_of
+from fedstate.simulation.plan import Plan, find_device, make_plan
+from fedstate.simulation.rounds import Rounds, Start
+from fedstate.simulation.runtime import Runtime
+from fedstate.simulation.schedule import Schedule
+from fedstate.simulation.scores import Scorer
+from fedstate.simulation.traits import Traits
+from fedstate.state import nests
+from fedstate.state.containers import ModelWeights, ServerState, in_order
+from fedstate.state.swap import model_template
+
+_CLIENT, _SERVER, _PLAN = Client(), Server(), Plan()
+
+
+class Simulation:
+    """The round loop, compiled, on the best device there is.
+
+    Args:
+        model: A Keras 2 or Keras 3 model, which keeps its own weights.
+        loss: As for `keras.Model.compile`, like `metrics`, `weighted_metrics` and `loss_weights`.
+        data: The clients' examples.
+        client: How clients train.
+        server: How their updates are combined.
+        clients_per_round: How many are sampled; by default all. Under `private_mean` it is the
+            expected size of a secret Poisson sample, by default that rule's `clients_per_round`.
+        seed: With the round, it decides the cohort, the order of rows and dropout.
+        device: "cpu", "gpu", "tpu" or such as "gpu:1"; by default the best one.
+        plan: Fields of the plan to set, instead of leaving them to its rules.
+        client_weights: `{id: weight}`, or a function of a client's id and number of rows. By
+            default a client's weight is its number of rows.
+        transform_updates: `fn(deltas, ids)` returns changed deltas before they are aggregated.
+            `deltas` has a NumPy array for each trainable weight, with a row for each of `ids`.
+
+    Attributes:
+        plan: What runs where, and why.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: Any,
+        data: FederatedData,
+        *,
+        client: Client = _CLIENT,
+        server: Server = _SERVER,
+        clients_per_round: int | None = None,
+        metrics: Any = None,
+        weighted_metrics: Any = None,
+        loss_weights: Any = None,
+        seed: int = 0,
+        device: Any = None,
+        plan: Plan = _PLAN,
+        client_weights: Mapping[Any, float] | Callable[[Any, int], float] | None = None,
+        transform_updates: Callable[[list[np.ndarray], list[Any]], Any] | None = None,
+    ) -> None:
+        self._data = instance("data", data, FederatedData, "fs.FederatedData.from_arrays(...)")
+        self._client = instance("client", client, Client, "fs.Client()")
+        self._server: Server = instance("server", server, Server, "fs.Server()")
+        self._seed = whole("seed", seed)
+        self._schedule = Schedule(data, client, self._seed)
+        self._cohort_size = self._valid_cohort_size(clients_per_round)
+        self._weigh, self._transform = _weigher(client_weights, data), transform_updates
+        if loss is None:
+            raise ValueError("loss must be a Keras loss, or its name")
+        kind, ops = _learner_kind(model)
+        found = find_device(ops, device)
+        with ops.on(found):
+            objective = Objective(loss, loss_weights, metrics, weighted_metrics)
+            learner = kind(ops, keras_of(model), model, objective, data.sample)
+        if server.aggregator.private_rule:
+            _refuse_batch_norm(learner)
+        traits = Traits.of(learner)
+        wanted = instance("plan", plan, Plan, "fs.Plan(chunk_size=8)")
+        needs_host = server.aggregator.needs_host or transform_updates is not None
+        self.plan = make_plan(
+            wanted, learner, traits, self._schedule, self._cohort_size, found, needs_host
+        )
+        in_cpu_loop = (
+            ops.device_kind(found) == "cpu" and self.plan.compile == "xla" and not traits.is_dense
+        )
+        learner.adapt(bool(self.plan.vectorize), in_cpu_loop)
+        self._runtime = Runtime(learner, self.plan, found)
+        self._layout = _layout(learner)
+        fold_ops = backends.NUMPY if self.plan.aggregate == "host" else ops
+        fold = Fold(fold_ops, self._layout, server.aggregator, server.optimizer)
+        self._rounds = Rounds(self._runtime, fold, client, data, self._schedule)
+        self._scorer, self._evaluator = Scorer(self._runtime), Evaluator(self._runtime, traits)
+
+    def initialize(self, weights: ModelWeights | None = None) -> ServerState:
+        """The state before the first round, with the model's weights unless others are given."""
+        if weights is None:
+            weights = ModelWeights.from_model(self._runtime.learner.model)
+        return self._on_device(self._server.initialize(weights))
+
+    def next(
+        self, state: ServerState, clients: Iterable[Any] | None = None
+    ) -> tuple[ServerState, Report]:
+        """Runs one round, on a sampled cohort or on `clients`. `state` stays as it is."""
+        state, server = self._on_device(state), self._server
+        this = Round(state, server.aggregator, server.optimizer, self._layout)
+        cohort, sampling_rate = self._cohort(this.number, clients)
+        weights = self._weigh(cohort)
+        cohort, weights = cohort[weights > 0], weights[weights > 0]
+        ids = [self._data.client_ids[index] for index in cohort]
+        rate = np.asarray(
+            self._client.optimizer.rate_at(this.number), self._runtime.learner.rate_dtype
+        )
+        start = Start(this.inputs, nests.leaves_of(state.model.non_trainable), rate)
+        jobs = self._rounds.jobs(this.number, cohort, weights)
+        with self._runtime.learner.in_use():
+            if (transform := self._transform) is None:
+                result = self._rounds.run(start, jobs, size_is_fixed=sampling_rate == 1)
+            else:
+                result = self._rounds.run_transformed(start, jobs, lambda x: transform(x, [*ids]))
+        state, report = this.conclude(result.fed, ids, {}, sampling_rate)
+        pooled, each = self._scorer(result.totals) if result.totals else ({}, [])
+        by_id = {ids[result.positions[i]]: each[i] for i in np.argsort(result.positions)}
+        return state, attrs.evolve(report, metrics=pooled, client_metrics=by_id)
+
+    def run(self, state: ServerState, rounds: int) -> tuple[ServerState, History]:
+        history = History()
+        while state.round_num < rounds:
+            state, report = self.next(state)
+            history.append({"round": report.round_num, **report.metrics})
+        return state, history
+
+    def evaluate(
+        self, state: ServerState, data: Any, *, per_client: bool = False, batch_size: int = 32
+    ) -> dict[Any, Any]:
+        """The loss and metrics of the state's weights, as `keras.Model.evaluate` gives them.
+
+        Args:
+            state: Holds the weights.
+            data: `(x, y)`, `(x, y, sample_weight)`, a `tf.data.Dataset` or `FederatedData`.
+            per_client: Gives `{id: {name: value}}` for the clients that have rows.
+            batch_size: Rows a step.
+        """
+        if per_client and not isinstance(data, FederatedData):
+            raise TypeError("per_client needs FederatedData")
+        data, model = as_federated(data), self._on_device(state).model
+        weights = nests.leaves_of(model.trainable), nests.leaves_of(model.non_trainable)
+        with self._runtime.learner.in_use():
+            totals = self._evaluator.totals(*weights, data, whole("batch_size", batch_size, 1))
+        pooled, each = self._scorer(totals)
+        ids = (data.client_ids[index] for index in np.flatnonzero(data.sizes))
+        return dict(zip(ids, each, strict=True)) if per_client else pooled
+
+    def _on_device(self, state: ServerState) -> ServerState:
+        template, learner = model_template(state), self._runtime.learner
+        arrays = learner.template.match(in_order(state.model), "the state does not fit the model")
+        return attrs.evolve(state, model=template.structure.unflatten(self._runtime.place(arrays)))
+
+    def _valid_cohort_size(self, wanted: int | None) -> int:
+        rule, population = self._server.aggregator, self._schedule.population
+        if wanted is None:
+            private = rule.private_rule
+            wanted = max(round(private.clients_per_round), 1) if private else population
+        if whole("clients_per_round", wanted, 1) > population:
+            raise ValueError(f"clients_per_round is {wanted}, but {population} clients have rows")
+        if wanted < rule.min_clients:
+            raise ValueError(f"{rule!r} needs {rule.min_clients} clients a round, not {wanted}")
+        return int(wanted)
+
+    def _cohort(self, round_num: int, clients: Iterable[Any] | None) -> tuple[np.ndarray, float]:
+        """Indexes into the data's clients, and the sampling rate that privacy may claim."""
+        schedule = self._schedule
+        if clients is not None:
+            if isinstance(clients, (str, bytes)):
+                raise TypeError(f"clients must be a list of ids, found {clients!r}")
+            cohort = self._data.indices_of(clients)
+            distinct, counts = np.unique(cohort, return_counts=True)
+            if len(repeated := distinct[counts > 1]):
+                raise ValueError(f"client id {self._data.client_ids[repeated[0]]!r} is repeated")
+            return cohort[self._data.sizes[cohort] > 0], 1.0
+        if private := self._server.aggregator.private_rule:
+            rate = self._cohort_size / schedule.population
+            return schedule.active(private.draw_cohort(schedule.population, rate, round_num)), rate
+        return schedule.cohort(round_num, self._cohort_size), 1.0
+
+
+def _learner_kind(model: Any) -> tuple[type[Learner], CompiledBackend]:
+    keras = keras_of(model)
+    if not hasattr(model, "stateless_call"):
+        from fedstate.simulation.keras2 import Keras2Learner
+
+        return Keras2Learner, cast(CompiledBackend, backends.named("tensorflow"))
+    if (name := keras.backend.backend()) not in ("tensorflow", "jax"):
+        raise ValueError(f"Keras runs on {name}; set KERAS_BACKEND to tensorflow or jax")
+    from fedstate.simulation.keras3 import Keras3Learner
+
+    return Keras3Learner, cast(CompiledBackend, backends.named(name))
+
+
+def _layout(learner: Learner) -> Layout:
+    """The model's layout without the non-trainable weights that training leaves alone."""
+    layout, first = Layout.of_model(learner.template), len(learner.variables.trainable)
+    changing = {first + index for index in learner.changing}
+    return layout._replace(statistics=tuple(i for i in layout.statistics if i in changing))
+
+
+def _refuse_batch_norm(learner: Learner) -> None:
+    for layer in learner.layers:
+        if hasattr(layer, "moving_variance") and layer.trainable:
+            raise ValueError(
+                f"under private_mean the statistics of {layer.name!r} could not be updated: use "
+                "keras.layers.GroupNormalization for BatchNormalization, or freeze the layer"
+            )
+
+
+def _weigher(weights: Any, data: FederatedData) -> Callable[[np.ndarray], np.ndarray]:
+    if weights is None:
+        return lambda cohort: data.sizes[cohort].astype(np.float64)
+
+    def weight_of(index: int) -> float:
+        client = data.client_ids[index]
+        if callable(weights):
+            return valid_weight(client, weights(client, int(data.sizes[index])))
+        if client not in weights:
+            raise ValueError(f"client_weights has no weight for client {client!r}")
+        return valid_weight(client, weights[client])
+
+    def weigh(cohort: np.ndarray) -> np.ndarray:
+        return np.array([weight_of(index) for index in cohort], np.float64)
+
+    if not callable(weights):
+        instance("client_weights", weights, Mapping, "{id: weight} or lambda id, rows: 1")
+        weigh(np.flatnonzero(data.sizes))
+    return weigh

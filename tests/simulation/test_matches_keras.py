@@ -1,0 +1,196 @@
+"""A round is the weighted mean of `model.fit` on each client."""
+
+import attrs
+import keras
+import numpy as np
+import pytest
+from models import (
+    IN_ORDER,
+    IS_KERAS_2,
+    LOGITS,
+    clients,
+    fit_each,
+    layers,
+    mlp,
+    needs_keras_3,
+    sequential,
+    simulation,
+)
+from support import assert_close, assert_identical
+
+import fedstate as fs
+
+SIDE_BY_SIDE = fs.Plan(vectorize=True, aggregate="device")
+PLANS = [
+    fs.Plan(),
+    fs.Plan(compile="none", aggregate="device"),
+    fs.Plan(vectorize=False, short_batches="exact", compile=None if IS_KERAS_2 else "xla"),
+]
+if not IS_KERAS_2:
+    PLANS += [SIDE_BY_SIDE, fs.Plan(vectorize=False, chunk_size=2, workers=2, aggregate="device")]
+
+
+def check(model, raw, loss=LOGITS, plans=(fs.Plan(),), client=IN_ORDER, fit=None, **options):
+    before = model.get_weights()
+    expected, logs = fit_each(model, raw, loss, **(fit or {}), **options)
+    for plan in plans:
+        sim = simulation(model, raw, loss, client=client, plan=plan, **options)
+        state, report = sim.next(sim.initialize())
+        assert_close(state.model, expected, 1e-4)
+        assert list(report.client_metrics) == list(raw)
+        for client_id, found in report.client_metrics.items():
+            assert found == pytest.approx({k: logs[client_id][k] for k in found}, abs=1e-4)
+    assert_identical(model.get_weights(), before)
+    return sim, report
+
+
+def test_uneven_clients_with_batch_norm_and_momentum_under_every_plan():
+    client = fs.Client(fs.optimizers.sgd(0.1, 0.9), batch_size=10, epochs=2, shuffle=False)
+    _, report = check(
+        mlp(layers.BatchNormalization(momentum=0.8)),
+        clients([23, 4, 41]),
+        plans=PLANS,
+        client=client,
+        fit={"momentum": 0.9, "epochs": 2},
+        metrics=["accuracy"],
+    )
+    for name in ("loss", "accuracy"):
+        each = [found[name] for found in report.client_metrics.values()]
+        assert report.metrics[name] == pytest.approx(np.average(each, weights=[23, 4, 41]))
+
+
+def test_regularisers_constraints_and_sample_weights():
+    dense = layers.Dense(
+        5,
+        kernel_regularizer=keras.regularizers.L2(0.1),
+        kernel_constraint=keras.constraints.NonNeg(),
+    )
+    raw = {i: (x, y, np.abs(x[:, 0])) for i, (x, y) in clients([13, 7]).items()}
+    _, report = check(mlp(dense), raw, metrics=["accuracy"], weighted_metrics=["accuracy"])
+    assert list(report.metrics) == ["loss", "accuracy", "weighted_accuracy"]
+
+
+def test_dict_inputs_and_several_outputs():
+    inputs = {"id": keras.Input((), dtype="int32", name="id"), "x": keras.Input((4,), name="x")}
+    hidden = layers.Concatenate()([layers.Embedding(3, 2)(inputs["id"]), inputs["x"]])
+    outputs = {"a": layers.Dense(3, name="a")(hidden), "b": layers.Dense(1, name="b")(hidden)}
+    raw = {
+        i: ({"x": x, "id": y}, {"a": y, "b": x[:, :1]}) for i, (x, y) in clients([13, 7]).items()
+    }
+    _, report = check(
+        keras.Model(inputs, outputs),
+        raw,
+        {"a": LOGITS, "b": "mse"},
+        loss_weights={"a": 1.0, "b": 0.3},
+        metrics={"a": ["accuracy"], "b": ["mae"]},
+    )
+    assert len(report.metrics) == 3
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_masked_sequences_train_and_evaluate(recurrent):
+    body = layers.LSTM(4, return_sequences=True) if recurrent else layers.Dense(4)
+    model = sequential(
+        (5,), layers.Embedding(4, 3, mask_zero=True), body, layers.Dense(4), dtype="int32"
+    )
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(1, 4, (2, 45, 5))
+    x[np.arange(5) >= rng.integers(1, 6, (45, 1))] = 0
+    sim, _ = check(model, {0: (x[:13], y[:13]), 1: (x[13:], y[13:])}, metrics=["accuracy"])
+    expected = model.evaluate(x, y, verbose=0, return_dict=True)
+    assert sim.evaluate(sim.initialize(), (x, y)) == pytest.approx(expected, abs=1e-5)
+
+
+def test_convolutions():
+    body = [layers.Conv2D(4, 3, strides=2), layers.BatchNormalization(), layers.DepthwiseConv2D(2)]
+    body += [layers.Conv2DTranspose(2, 2), layers.MaxPooling2D(), layers.Flatten(), layers.Dense(3)]
+    check(sequential((9, 9, 2), *body), clients([13, 7], (9, 9, 2)))
+
+
+class Centred(layers.Layer):
+    """Mixes the rows of a batch, and adds a loss."""
+
+    def call(self, inputs):
+        ops = keras.backend if IS_KERAS_2 else keras.ops
+        self.add_loss(ops.mean(inputs**2))
+        return inputs - ops.mean(inputs, 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (mlp(Centred()), LOGITS),
+        lambda: (mlp(layers.ActivityRegularization(l2=0.1)), LOGITS),
+        lambda: (mlp(layers.Softmax(axis=0)), LOGITS),
+        lambda: (mlp(), lambda y, logits: (logits - logits[::-1] / 2) ** 2),
+    ],
+)
+def test_padding_is_never_used_where_it_could_reach_real_rows(make):
+    model, loss = make()
+    sim, _ = check(model, clients([13, 7]), loss)
+    assert sim.plan.short_batches == "exact"
+    with pytest.raises(ValueError, match="cannot be masked"):
+        simulation(model, clients([13, 7]), loss, plan=fs.Plan(short_batches="masked"))
+
+
+def test_a_subclassed_model_that_is_not_built_yet():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.norm = layers.Dense(3), layers.BatchNormalization()
+
+        def call(self, x, training=False):
+            return self.norm(self.dense(x), training=training)
+
+    model = Net()
+    simulation(model, clients([3]))
+    check(model, clients([13, 20]))
+
+
+@needs_keras_3
+@pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight"])
+def test_other_reductions_and_counting_metrics(reduction):
+    model = sequential((4,), layers.Dense(1, "sigmoid"))
+    raw = {i: (x, y % 2, np.abs(x[:, 0])) for i, (x, y) in clients([23, 7]).items()}
+    metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision"), "accuracy"]
+    sim, _ = check(
+        model, raw, keras.losses.BinaryCrossentropy(reduction=reduction), metrics=metrics
+    )
+    assert sim.plan.short_batches == "masked"
+
+
+def test_gradient_clipping():
+    check(mlp(), clients([23]), client=attrs.evolve(IN_ORDER, clip_norm=0.2), fit={"clip": 0.2})
+
+
+def test_full_batches_step_limits_and_the_proximal_term():
+    raw, model = clients([23, 12]), mlp()
+    check(model, raw, client=attrs.evolve(IN_ORDER, batch_size=None), fit={"batch_size": 23})
+
+    def trained(**options):
+        sim = simulation(model, {0: raw[0]}, client=attrs.evolve(IN_ORDER, **options))
+        return [np.asarray(w) for w in sim.next(sim.initialize())[0].model.trainable]
+
+    one, two = (fit_each(model, {0: (raw[0][0][:n], raw[0][1][:n])})[0][0] for n in (10, 20))
+    assert_close(trained(max_steps=2), two)
+    pulled = [b - 0.1 * 3 * (a - w) for w, a, b in zip(model.get_weights(), one, two, strict=True)]
+    assert_close(trained(max_steps=2, proximal=3), pulled)
+
+
+def test_evaluation_pooled_and_by_client():
+    model, raw = sequential((4,), layers.BatchNormalization(), layers.Dense(1, "sigmoid")), {}
+    for i, (x, y) in clients([2500, 0, 33, 9, *[2] * 70]).items():
+        raw[f"c{i}"] = (x, y % 2)
+    options = {"metrics": ["accuracy", keras.metrics.AUC(name="auc")]}
+    sim = simulation(model, raw, "binary_crossentropy", **options)
+    state, data = sim.initialize(), fs.FederatedData.from_clients(raw)
+    pooled, each = sim.evaluate(state, data), sim.evaluate(state, data, per_client=True)
+    model.compile("sgd", "binary_crossentropy", **options)
+
+    def expected(x, y):
+        return pytest.approx(model.evaluate(x, y, verbose=0, return_dict=True), abs=1e-5)
+
+    assert pooled == expected(*map(np.concatenate, zip(*raw.values(), strict=True)))
+    assert len(each) == 73 and "c1" not in each
+    for client in ("c0", "c2", "c3", "c73"):
+        assert each[client] == expected(*raw[client])
