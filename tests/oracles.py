@@ -11,13 +11,14 @@ def trimmed_mean(x, fraction):
 
 
 def krum_order(x, f, members=None):
-    """Members from best to worst; of equal scores, the one nearer to the cohort's median."""
+    """Members from best to worst; of equal scores, the one nearer to half the cohort."""
     members = list(range(len(x))) if members is None else members
-    to_median = ((x - np.median(x, 0)) ** 2).sum(1)
+    squares = ((x[:, None] - x) ** 2).sum(2)
+    radii = np.sort(squares)[:, len(x) // 2]
 
     def key(i):
-        distances = np.sort(((x[members] - x[i]) ** 2).sum(1))[1:]
-        return distances[: max(len(members) - f - 2, 1)].sum(), to_median[i], x[i].sum()
+        distances = np.sort(squares[i, members])[1:]
+        return distances[: max(len(members) - f - 2, 1)].sum(), radii[i], x[i].sum()
 
     return sorted(members, key=key)
 

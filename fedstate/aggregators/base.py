@@ -92,7 +92,7 @@ class Aggregator(abc.ABC):
 
     @abc.abstractmethod
     def add(self, context: Context, partial: Any, cohort: Cohort) -> Any:
-        """The partial result with more clients."""
+        """The partial result with more clients. The old one is never used again."""
 
     @abc.abstractmethod
     def merge(self, ops: Backend, left: Any, right: Any) -> Any:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from fedstate.aggregators.base import Context
-from fedstate.aggregators.cohort import Cohort, zeros_like
+from fedstate.aggregators.cohort import Cohort, count, zeros_like
 from fedstate.aggregators.order_statistics import column_median
 from fedstate.backends import Array, Backend
 
 # If most norms are above this, all are scaled down, so that only outliers overflow.
 _LARGE_NORM = 1e12
+# A centre may be this many times farther, squared, from most clients than the best client is.
+_OFF_CENTRE = 64.0
 
 
 class Geometry(NamedTuple):
     """Products of the deltas after centring, up to one common factor.
 
-    The centre is the coordinate median. Without one, the distances of close models would be
-    rounding noise; with the mean or any one client, an attacker could make them so.
+    Far from the centre, the distances of close models would be rounding noise. The centre is the
+    client of median norm if that proves central, and else the coordinate median, which costs more
+    but which no attacker can move.
     """
 
     gram: Array
@@ -31,21 +35,36 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, context: Context, cohort: Cohort) -> Geometry:
-        ops, present = context.ops, cohort.present
-        zeros = zeros_like(ops, cohort.weights)
-        typical = median_of(ops, ops.minimum(cohort.norms, _largest(context)), present)
+        ops, present, rows = context.ops, cohort.present, context.ops.positions(cohort.weights)
+        norms = ops.minimum(cohort.norms, _largest(context))
+        typical = upper_median(ops, norms, present)
         factor = ops.where(typical > _LARGE_NORM, 1 / typical, context.number(1))
+        scaled = cohort.scale(ops, zeros_like(ops, norms) + factor)
+        guess = ops.max(ops.where(present & (norms == typical), rows, rows * 0))
+        quick = cls._around(context, scaled, lambda columns: ops.take(columns, guess, axis=0))
+        radii = upper_median(ops, quick.squared_distances(ops), present)
+        own = ops.take(radii, guess, axis=0)
+        is_central = ops.isfinite(own) & ops.all(~present | (own <= _OFF_CENTRE * radii))
+        return ops.cond(
+            is_central,
+            lambda: quick,
+            lambda: cls._around(context, scaled, lambda x: column_median(ops, x * 1, present)),
+        )
+
+    @classmethod
+    def _around(
+        cls, context: Context, cohort: Cohort, centre: Callable[[Array], Array]
+    ) -> Geometry:
+        ops, zeros = context.ops, zeros_like(context.ops, cohort.weights)
 
         def products(columns: Array) -> Array:
-            columns -= column_median(ops, columns, present)
-            ones = ops.full((columns.shape[1], 1), 1, ops.dtype(columns))
-            return ops.concatenate([ops.gram(columns), ops.matmul(columns, ones)], 1)
+            columns -= centre(columns)
+            return ops.concatenate([ops.gram(columns), ops.row_sums(columns)[:, None]], 1)
 
         start = zeros[:, None] + ops.concatenate([zeros, ops.full((1,), 0, context.dtype)], 0)
-        deltas = ops.scale(cohort.deltas, zeros + factor)
-        both = ops.reduce_columns(products, operator.add, deltas, start)
+        both = ops.reduce_columns(products, operator.add, cohort.deltas, start)
         gram, sums = both[:, :-1] / 2 + ops.transpose(both[:, :-1]) / 2, both[:, -1]
-        squares = ops.sum(ops.where(identity(ops, present), gram, context.number(0)), 1)
+        squares = ops.sum(ops.where(identity(ops, zeros), gram, context.number(0)), 1)
         return cls(gram, far_unless_finite(ops, squares), far_unless_finite(ops, sums))
 
     def squared_distances(self, ops: Backend) -> Array:
@@ -53,8 +72,10 @@ class Geometry(NamedTuple):
         return ops.maximum(far_unless_finite(ops, distances), 0.0)
 
 
-def median_of(ops: Backend, vector: Array, present: Array) -> Array:
-    return column_median(ops, vector[:, None], present)[0]
+def upper_median(ops: Backend, values: Array, present: Array) -> Array:
+    """Along the last axis, which has an entry for each client."""
+    ordered = ops.sort(ops.where(present, values, ops.cast(np.inf, ops.dtype(values))), -1)
+    return ops.take(ordered, count(ops, present) // 2, axis=-1)
 
 
 def identity(ops: Backend, vector: Array) -> Array:

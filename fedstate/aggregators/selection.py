@@ -8,7 +8,7 @@ import numpy as np
 from fedstate.aggregators.average import share
 from fedstate.aggregators.base import Aggregator, Context, Result, WholeCohort
 from fedstate.aggregators.cohort import Cohort, Selection, count
-from fedstate.aggregators.geometry import Geometry
+from fedstate.aggregators.geometry import Geometry, upper_median
 from fedstate.backends import Array, Backend, dtypes
 from fedstate.settings import checked, whole
 
@@ -26,7 +26,8 @@ class _Scores:
         self._other = ops.cast(self._nearest, dtypes.INT32) != rows[:, None]
         # Equal scores are common: two clients are each other's nearest neighbour. The values
         # decide them, so that the order of arrival does not.
-        self.tie_ranks = _ranks(ops, cohort.present, geometry.squares, geometry.sums, rows)
+        radii = upper_median(ops, distances, cohort.present)
+        self.tie_ranks = _ranks(ops, cohort.present, radii, geometry.sums, rows)
 
     def among(self, members: Array) -> Array:
         """Each client's sum of squared distances to its n - f - 2 nearest other members."""

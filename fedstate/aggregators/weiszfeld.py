@@ -7,7 +7,7 @@ import attrs
 from fedstate.aggregators.average import share
 from fedstate.aggregators.base import Aggregator, Context, Result, WholeCohort
 from fedstate.aggregators.cohort import Cohort
-from fedstate.aggregators.geometry import Geometry, median_of
+from fedstate.aggregators.geometry import Geometry, upper_median
 from fedstate.backends import Array, dtypes
 from fedstate.settings import checked, real, whole
 
@@ -34,7 +34,7 @@ class GeometricMedian(WholeCohort):
         squares = ops.where(near, geometry.squares, zero)
         weights = ops.where(near, cohort.weights if self.weighted else zero + 1, zero)
         weights = share(ops, weights, ops.sum(weights))
-        spread = ops.sqrt(median_of(ops, squares, cohort.present))
+        spread = ops.sqrt(upper_median(ops, squares, cohort.present))
 
         def times_gram(shares: Array) -> Array:
             return ops.matmul(gram, shares[:, None])[:, 0]

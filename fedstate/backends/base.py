@@ -131,12 +131,17 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def deltas(
-        self, values: Any, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
+        self,
+        values: Any,
+        origin: Sequence[Array] | None,
+        specs: tuple[Spec, ...],
+        stacked: bool,
+        is_finite: bool,
     ) -> Rows:
         """`values` minus `origin`, in working dtypes.
 
         `values` is a list of leaves with a client axis if `stacked`, else a list of leaves for
-        each client.
+        each client. Unless `origin` `is_finite`, an infinity that stayed is a delta of zero.
         """
 
     def leaf_specs(self, rows: Rows) -> tuple[Spec, ...]:
@@ -191,7 +196,7 @@ class Backend(abc.ABC):
         base: Sequence[Array] | None = None,
         base_factor: Array = 1,
     ) -> list[Array]:
-        """`base_factor * base` plus each client times its factor."""
+        """`base_factor * base` plus each client times its factor. It may overwrite `base`."""
 
     @abc.abstractmethod
     def squared_norms(self, rows: Rows, start: Array) -> Array:
@@ -199,15 +204,21 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def sort_columns(self, columns: Array, present: Array) -> Array:
-        """Each column in ascending order, with infinity in place of absent clients."""
+        """Each column in ascending order, with infinity in place of absent clients.
+
+        It may overwrite `columns`.
+        """
 
     @abc.abstractmethod
     def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
-        """The mean of the ranks in [first, last) of each column; leaves `columns` as it is."""
+        """The mean of the ranks in [first, last) of each column; it may overwrite `columns`."""
 
     def gram(self, columns: Array) -> Array:
         """The products of all pairs of clients, in full precision."""
         return self.matmul(columns, self.transpose(columns))
+
+    def row_sums(self, columns: Array) -> Array:
+        return self.sum(columns, 1)
 
     def all_finite(self, leaves: Sequence[Array]) -> Array:
         result = self.cast(True, np.dtype(bool))

@@ -82,7 +82,12 @@ class CompiledBackend(Backend):
     # Primitives.
 
     def deltas(
-        self, values: Any, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
+        self,
+        values: Any,
+        origin: Sequence[Array] | None,
+        specs: tuple[Spec, ...],
+        stacked: bool,
+        is_finite: bool,
     ) -> Rows:
         leaves = values if stacked else [self.stack(leaf) for leaf in zip(*values, strict=True)]
         origins = [None] * len(leaves) if origin is None else origin

@@ -30,6 +30,8 @@ class HostRows(Sequence[np.ndarray]):
     clients: int
     origin: Sequence[np.ndarray] | None = None
     scales: np.ndarray | None = None
+    # Whether the origin is known to be finite.
+    is_finite: bool = False
 
     @classmethod
     def of(cls, ops: Backend, rows: Rows) -> HostRows:
@@ -68,10 +70,21 @@ class HostRows(Sequence[np.ndarray]):
         scales = None if self.scales is None else self.scales[mask]
         return attrs.evolve(self, blocks=blocks, clients=int(mask.sum()), scales=scales)
 
+    def views(self, tile: Tile) -> list[np.ndarray] | None:
+        """Each client's deltas in `tile` without a copy, if they are just its values."""
+        is_plain = self.origin is None and self.scales is None and len(tile.pieces) == 1
+        if not is_plain or tile.dtype != self.ops.working_dtype(tile.dtype):
+            return None
+        if any(block.rows is not None for block in self.blocks):
+            return None
+        return [read_flat(block.leaves, tile) for block in self.blocks]
+
     def read(self, tile: Tile, out: np.ndarray) -> np.ndarray:
         """Fills `out`, [clients, width] in the working dtype, with the deltas of `tile`."""
         origin = None if self.origin is None else read_flat(self.origin, tile)
-        if origin is None or (dtypes.is_float(tile.dtype) and np.isfinite(origin).all()):
+        if origin is None or (
+            dtypes.is_float(tile.dtype) and (self.is_finite or np.isfinite(origin).all())
+        ):
             self._gather(tile, out, origin)
         else:
             values = np.empty(out.shape, tile.dtype)
@@ -82,24 +95,30 @@ class HostRows(Sequence[np.ndarray]):
         return out
 
     def _gather(self, tile: Tile, out: np.ndarray, origin: np.ndarray | None) -> None:
-        pieces, start = tile.pieces, 0
+        """Threads wait for each other outside NumPy's calls, so the loops do little else."""
         if origin is not None:
             origin = origin.astype(out.dtype, copy=False)
-        for leaves, rows in self.blocks:
-            if rows is None:
-                if len(pieces) == 1:
-                    _copy(leaves[pieces[0].leaf], (), pieces[0], out[start], origin)
+        if len(tile.pieces) > 1 and all(block.rows is None for block in self.blocks):
+            for row, block in zip(out, self.blocks, strict=True):
+                np.concatenate(_parts(block.leaves, tile), axis=None, out=row)
+            if origin is not None:
+                out -= origin
+            return
+        for leaf, where, shape, columns in tile.pieces:
+            targets, start = out[:, columns].reshape(len(out), *shape), 0
+            minus = None if origin is None else origin[columns].reshape(shape)
+            for leaves, rows in self.blocks:
+                if rows is None:
+                    values, target = leaves[leaf][where], targets[start, ...]
+                    start += 1
                 else:
-                    row = np.concatenate(_parts(leaves, tile), axis=None, out=out[start])
-                    if origin is not None:
-                        row -= origin
-                start += 1
-            elif len(rows):
-                adjacent = rows[-1] - rows[0] + 1 == len(rows)
-                chosen = (slice(rows[0], rows[-1] + 1) if adjacent else rows,)
-                for piece in pieces:
-                    _copy(leaves[piece.leaf], chosen, piece, out[start : start + len(rows)], origin)
-                start += len(rows)
+                    values = leaves[leaf][(_as_index(rows), *where)]
+                    target = targets[start : start + len(rows)]
+                    start += len(rows)
+                if minus is None:
+                    target[...] = values
+                else:
+                    np.subtract(values, minus, target)
 
 
 def read_flat(leaves: Sequence[np.ndarray], tile: Tile) -> np.ndarray:
@@ -112,16 +131,7 @@ def _parts(leaves: Sequence[np.ndarray], tile: Tile) -> list[np.ndarray]:
     return [leaves[leaf][where] if where else leaves[leaf] for leaf, where, _, _ in tile.pieces]
 
 
-def _copy(
-    leaf: np.ndarray,
-    rows: tuple[Any, ...],
-    piece: Piece,
-    out: np.ndarray,
-    origin: np.ndarray | None,
-) -> None:
-    values = leaf[rows + piece.where]
-    target = out[..., piece.columns].reshape(values.shape)
-    if origin is None:
-        target[...] = values
-    else:
-        np.subtract(values, origin[piece.columns].reshape(piece.shape), out=target)
+def _as_index(rows: np.ndarray) -> Any:
+    """Ascending rows as a slice, which makes no copy, if they are adjacent."""
+    is_range = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
+    return slice(rows[0], rows[-1] + 1) if is_range else rows

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -22,7 +22,7 @@ _TILE_VALUES = 1 << 21
 # Rows a power of two apart would evict each other from the cache.
 _ROW_PADDING = 16
 # A sum takes the clients in groups, so that its tiles stay wide.
-_SUM_GROUP = 32
+_SUM_GROUP = 8
 # With more clients, or fewer columns for each, `np.sort` beats a sorting network.
 _NETWORK_ROWS = 64
 _NETWORK_COLUMNS_PER_ROW = 400
@@ -35,6 +35,7 @@ class NumpyBackend(Backend):
 
     def __init__(self) -> None:
         self.use_numpy_names(np)
+        self.take = _take
 
     def cast(self, value: Any, dtype: np.dtype) -> Array:
         return np.asarray(value).astype(dtype, copy=False)
@@ -74,11 +75,16 @@ class NumpyBackend(Backend):
         return np.random.default_rng(key.view(np.uint32)).standard_normal(shape, dtype)
 
     def deltas(
-        self, values: Any, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
+        self,
+        values: Any,
+        origin: Sequence[Array] | None,
+        specs: tuple[Spec, ...],
+        stacked: bool,
+        is_finite: bool,
     ) -> Rows:
-        if stacked:
-            return attrs.evolve(HostRows.of(self, values), specs=specs, origin=origin)
-        return HostRows(self, specs, [Block(leaves) for leaves in values], len(values), origin)
+        blocks = HostRows.of(self, values).blocks if stacked else list(map(Block, values))
+        clients = len(values[0]) if stacked and values else len(values)
+        return HostRows(self, specs, blocks, clients, origin, is_finite=is_finite)
 
     def leaf_specs(self, rows: Rows) -> tuple[Spec, ...]:
         return self.working_specs(HostRows.of(self, rows).specs)
@@ -119,8 +125,9 @@ class NumpyBackend(Backend):
         flat = self._allocate(plan)
 
         def work(tiles: Sequence[Tile]) -> None:
-            for tile, columns in self._read(host, tiles):
-                flat[tile.dtype][tile.span] = function(columns)
+            buffers = _Buffers(host, tiles)
+            for tile in tiles:
+                flat[tile.dtype][tile.span] = function(buffers.read(host, tile))
 
         threads.share(work, plan.tiles, thread_count)
         return _leaves(flat, plan, host.specs)
@@ -136,7 +143,8 @@ class NumpyBackend(Backend):
         plan, thread_count = _plan(host)
 
         def work(tiles: Sequence[Tile]) -> T:
-            results = (function(columns) for _, columns in self._read(host, tiles))
+            buffers = _Buffers(host, tiles)
+            results = (function(buffers.read(host, tile)) for tile in tiles)
             return functools.reduce(combine, results, start)
 
         return functools.reduce(combine, threads.share(work, plan.tiles, thread_count))
@@ -175,43 +183,61 @@ class NumpyBackend(Backend):
             return []
         if host.scales is not None:
             factors, host = factors * host.scales, attrs.evolve(host, scales=None)
-        plan = tiling(host.specs, _TILE_WIDTH)
+        plan = tiling(host.specs, _TILE_VALUES // _SUM_GROUP)
         groups = [(host.select(mask), factors[mask]) for mask in _groups(factors != 0, plan)]
-        flat = self._allocate(plan)
+        is_reusable = isinstance(base, _Sum) and base.specs == host.specs
+        flat = cast(_Sum, base).flat if is_reusable else self._allocate(plan)
         has_base = base is not None and base_factor != 0
 
         def work(tiles: Sequence[Tile]) -> None:
-            buffers: dict[np.dtype, np.ndarray] = {}
-            readers = [self._read(group, tiles, buffers) for group, _ in groups]
+            buffers = _Buffers(groups[0][0] if groups else host, tiles)
             for tile in tiles:
                 total = flat[tile.dtype][tile.span]
                 if base is not None and has_base:
-                    np.multiply(read_flat(base, tile), total.dtype.type(base_factor), out=total)
+                    old = total if is_reusable else read_flat(base, tile)
+                    np.multiply(old, total.dtype.type(base_factor), out=total)
                 elif not groups:
                     total.fill(0)
-                for index, (reader, (_, weights)) in enumerate(zip(readers, groups, strict=True)):
-                    columns, weights = next(reader)[1], weights.astype(total.dtype)
+                for index, (group, weights) in enumerate(groups):
+                    columns, weights = buffers.read(group, tile), weights.astype(total.dtype)
                     if has_base or index:
-                        total += np.dot(weights, columns)
+                        total += _mix(weights, columns, None)
                     else:
-                        np.matmul(weights, columns, out=total)
+                        _mix(weights, columns, total)
 
         threads.share(work, plan.tiles, threads.threads_for(_values(host)))
-        return _leaves(flat, plan, host.specs)
+        result = _Sum(_leaves(flat, plan, host.specs))
+        result.flat, result.specs = flat, host.specs
+        return result
 
     def squared_norms(self, rows: Rows, start: Array) -> Array:
-        def dots(columns: Array) -> Array:
-            return np.matmul(columns[:, None, :], columns[:, :, None])[:, 0, 0]
+        host = HostRows.of(self, rows)
+        plan, thread_count = _plan(host)
 
-        return start + self.reduce_columns(dots, np.add, rows, np.zeros_like(start))
+        def work(tiles: Sequence[Tile]) -> Array:
+            total, buffers = np.zeros_like(start), _Buffers(host, tiles)
+            for tile in tiles:
+                if views := host.views(tile):
+                    total += [np.dot(view, view) for view in views]
+                else:
+                    columns = buffers.read(host, tile)
+                    total += np.matmul(columns[:, None, :], columns[:, :, None])[:, 0, 0]
+            return total
+
+        return sum(threads.share(work, plan.tiles, thread_count), start)
 
     def sort_columns(self, columns: Array, present: Array) -> Array:
-        return np.asarray(_ranks(columns, 0, len(columns)))
+        matrix, rows = _ranks(columns, 0, len(columns))
+        return matrix[rows]
 
     def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
-        ranks = _ranks(columns, int(first), int(last))
+        matrix, rows = _ranks(columns, int(first), int(last))
         # Dividing first keeps a sum of huge values finite.
-        return np.full(len(ranks), 1 / len(ranks), columns.dtype) @ np.asarray(ranks)
+        if len(rows) <= 2:
+            return matrix[rows[0]] / 2 + matrix[rows[1]] / 2 if rows[1:] else matrix[rows[0]]
+        shares = np.zeros(len(matrix), columns.dtype)
+        shares[rows] = 1 / len(rows)
+        return shares @ matrix
 
     def gram(self, columns: Array) -> Array:
         clients, width = columns.shape
@@ -225,6 +251,9 @@ class NumpyBackend(Backend):
         products = [(half @ blocks.transpose(0, 2, 1)).sum(0) for half in halves]
         return np.concatenate(products) + columns[:, edge:] @ columns[:, edge:].T
 
+    def row_sums(self, columns: Array) -> Array:
+        return columns @ np.ones(columns.shape[1], columns.dtype)
+
     def all_finite(self, leaves: Sequence[Array]) -> Array:
         plan = tiling(tuple(map(self.spec, leaves)), _TILE_WIDTH)
 
@@ -237,17 +266,39 @@ class NumpyBackend(Backend):
     def _allocate(self, plan: Tiling) -> dict[np.dtype, np.ndarray]:
         return {kind: np.empty(size, self.working_dtype(kind)) for kind, size in plan.sizes.items()}
 
-    def _read(
-        self, host: HostRows, tiles: Sequence[Tile], buffers: dict[Any, np.ndarray] | None = None
-    ) -> Iterator[tuple[Tile, np.ndarray]]:
-        """The deltas of each tile in turn, all in one buffer."""
-        buffers = {} if buffers is None else buffers
+
+class _Buffers:
+    """One thread's room for the deltas of any of its tiles."""
+
+    def __init__(self, host: HostRows, tiles: Sequence[Tile]) -> None:
         width = max((tile.width for tile in tiles), default=0) + _ROW_PADDING
-        for tile in tiles:
-            dtype = self.working_dtype(tile.dtype)
-            if dtype not in buffers:
-                buffers[dtype] = np.empty((host.clients, width), dtype)
-            yield tile, host.read(tile, buffers[dtype][: host.clients, : tile.width])
+        self._shape = (host.clients, width)
+        self._by_dtype: dict[np.dtype, np.ndarray] = {}
+
+    def read(self, host: HostRows, tile: Tile) -> np.ndarray:
+        dtype = host.ops.working_dtype(tile.dtype)
+        if dtype not in self._by_dtype:
+            self._by_dtype[dtype] = np.empty(self._shape, dtype)
+        return host.read(tile, self._by_dtype[dtype][: host.clients, : tile.width])
+
+
+class _Sum(list[Array]):
+    """The leaves of a weighted sum, with the flat buffers that the next sum can add to."""
+
+    flat: dict[np.dtype, np.ndarray]
+    specs: tuple[Spec, ...] = ()
+
+
+def _take(array: np.ndarray, indices: Any, axis: int) -> np.ndarray:
+    """As `np.take`, which would first copy the whole of a strided array."""
+    return np.array(array[(slice(None),) * (axis % array.ndim) + (indices,)])
+
+
+def _mix(weights: np.ndarray, columns: np.ndarray, out: np.ndarray | None) -> np.ndarray:
+    """`weights @ columns`. For a single row NumPy's product is slow."""
+    if len(weights) == 1:
+        return np.multiply(columns[0], weights[0], out=columns[0] if out is None else out)
+    return np.matmul(weights, columns, out=out)
 
 
 def _values(host: HostRows) -> int:
@@ -275,25 +326,27 @@ def _leaves(flat: dict[np.dtype, np.ndarray], plan: Tiling, specs: Sequence[Spec
     return [flat[spec.dtype][span].reshape(spec.shape) for spec, span in spans]
 
 
-def _ranks(columns: np.ndarray, first: int, last: int) -> Any:
-    """The rows [first, last) of the columns in ascending order."""
+def _ranks(columns: np.ndarray, first: int, last: int) -> tuple[np.ndarray, list[int]]:
+    """A matrix, and its rows that hold the ranks [first, last) of the columns. May reuse these."""
     clients, width = columns.shape
     if clients > _NETWORK_ROWS or width < _NETWORK_COLUMNS_PER_ROW * clients:
         ordered = columns.T.copy()
         ordered.sort()
-        return ordered.T[first:last]
-    rows, unread = list(columns), [True] * clients
-    spare = list(np.empty((clients + 2, width + _ROW_PADDING), columns.dtype)[:, :width])
+        return ordered.T, list(range(first, last))
+    # A minimum goes to the spare row, whose place the row that it came from then takes.
+    rows, places, spare = [*columns, np.empty_like(columns[0])], list(range(clients)), clients
     for low, high, needs_low, needs_high in network(clients, first, last):
-        a, b = rows[low], rows[high]
-        if needs_low:
-            rows[low] = np.minimum(a, b, out=spare.pop())
+        a, b = rows[places[low]], rows[places[high]]
+        if needs_low and needs_high:
+            np.minimum(a, b, out=rows[spare])
+            places[low], spare = spare, places[low]
         if needs_high:
-            rows[high] = np.maximum(a, b, out=spare.pop() if unread[high] else b)
-        if not unread[low]:
-            spare.append(a)
-        unread[low] = unread[high] = False
-    return rows[first:last]
+            np.maximum(a, b, out=b)
+        else:
+            np.minimum(a, b, out=a)
+    if spare != clients:
+        columns[spare] = rows[clients]
+    return columns, [spare if place == clients else place for place in places[first:last]]
 
 
 BACKEND = NumpyBackend()

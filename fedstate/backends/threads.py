@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fedstate.backends.tiles import Tile
+
 T = TypeVar("T")
 
 # Beyond this many threads, memory and the interpreter lock are the limit.
@@ -58,15 +60,19 @@ def threads_for(values: int) -> int:
     return 1 if values < _LEAST_VALUES else min(cores(), _MOST_THREADS)
 
 
-def share(work: Callable[[Sequence[Any]], T], items: Sequence[Any], threads: int) -> list[T]:
-    """Gives every thread a fixed share of the items, and returns the threads' results."""
-    threads = min(threads, len(items))
+def share(work: Callable[[Sequence[Tile]], T], tiles: Sequence[Tile], threads: int) -> list[T]:
+    """Gives every thread a fixed share of the tiles, and returns the threads' results."""
+    threads = min(threads, len(tiles))
     if threads <= 1:
-        return [work(items)]
+        return [work(tiles)]
+
+    # Adjacent tiles, so that threads do not wait for each other on the same new pages.
+    ends = np.cumsum([tile.width for tile in tiles])
+    edges = np.searchsorted(ends, np.arange(threads + 1) * ends[-1] / threads, side="right")
 
     def run(thread: int) -> T:
         with np.errstate(all="ignore"):
-            return work(items[thread::threads])
+            return work(tiles[edges[thread] : edges[thread + 1]])
 
     with SERIAL_BLAS, ThreadPoolExecutor(threads - 1) as pool:
         others = pool.map(run, range(1, threads))

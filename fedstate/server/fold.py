@@ -89,8 +89,10 @@ class Fold:
         ops, weights = self.ops, self.ops.cast(chunk.weights, self.dtype)
         partial = self.start(inputs) if partial is None else partial
         sound, cohorts = weights > 0, []
-        for values, origin, specs in zip(chunk, inputs, self._specs, strict=False):
-            deltas, norms = ops.deltas(values, origin, specs, stacked), weights
+        # Only a non-trainable weight, such as a mask, may be infinite.
+        groups = zip(chunk[:2], inputs[:2], self._specs, (True, False), strict=True)
+        for values, origin, specs, is_finite in groups:
+            deltas, norms = ops.deltas(values, origin, specs, stacked, is_finite), weights
             if screen and specs:
                 norms, finite = l2_norms(ops, deltas, weights)
                 sound = sound & finite

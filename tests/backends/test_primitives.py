@@ -36,7 +36,7 @@ def test_tiles_cover_each_value_once_and_in_order(seed):
 def test_threads_tiles_and_networks_agree_with_plain_numpy(clients, stacked, monkeypatch):
     monkeypatch.setattr(threads, "_LEAST_VALUES", 1)
     monkeypatch.setattr(numpy_backend, "_TILE_WIDTH", 1500)
-    monkeypatch.setattr(numpy_backend, "_TILE_VALUES", 100_000)
+    monkeypatch.setattr(numpy_backend, "_TILE_VALUES", 40_000)
     monkeypatch.setattr(numpy_backend, "_NETWORK_COLUMNS_PER_ROW", 1)
     rng = np.random.default_rng(clients)
     shapes = [(2, 4001), (7,), (), (0, 3), (300, 90), (5, 5)]

@@ -63,7 +63,7 @@ def test_distances_of_nearly_equal_models_survive_an_attacker_in_first_place(eng
 
 
 def test_krum_breaks_ties_the_same_way_in_any_order():
-    x = np.array([[0.0], [1], [3]])
+    x = np.array([[1.0], [2], [4]])
     assert {fs.aggregate(x[list(p)], aggregator=a.krum(0))[0] for p in ([0, 1, 2], [2, 1, 0])} == {
         1
     }

@@ -1,0 +1,33 @@
+"""Times fedstate beside its peers and prints the tables: python -m benchmarks [SUITE ...]."""
+
+import os
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+
+from absl import app, flags, logging
+
+from benchmarks import aggregation, rounds
+from benchmarks.workloads import WORKLOADS
+
+_WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The rounds to time.")
+_PEERS = flags.DEFINE_list("peers", list(rounds.PEERS), "The simulators to install and time.")
+_REPEATS = flags.DEFINE_integer("repeats", 2, "How many turns each simulator gets.")
+
+SUITES = {
+    "rounds": lambda: rounds.run(_WORKLOADS.value, _PEERS.value, _REPEATS.value),
+    "rules": aggregation.beside_flower,
+    "sizes": aggregation.other_sizes,
+    "stream": aggregation.stream_and_import,
+}
+
+
+def main(arguments: list[str]) -> None:
+    logging.set_verbosity(logging.ERROR)
+    names = arguments[1:] or list(SUITES)
+    if not set(names) <= set(SUITES):
+        raise app.UsageError(f"the suites are {', '.join(SUITES)}")
+    for name in names:
+        SUITES[name]()
+
+
+app.run(main)

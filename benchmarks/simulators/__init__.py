@@ -1,0 +1,1 @@
+"""One module a simulator. `run(workload, enough)` calls `enough()` after each round."""

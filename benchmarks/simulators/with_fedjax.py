@@ -1,0 +1,50 @@
+"""FedJAX's federated averaging, with the workloads' models in Haiku."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import fedjax
+import haiku as hk
+import jax
+import optax
+
+from benchmarks.workloads import CHARACTERS, CLASSES, RATE, Workload
+
+# FedJAX still calls these by names that JAX has removed.
+jax.tree_map, jax.tree_leaves = jax.tree.map, jax.tree.leaves
+
+
+def _logits(name: str, x: Any) -> Any:
+    if name == "mlp":
+        return hk.nets.MLP([200, 200, CLASSES])(x)
+    if name == "cnn":
+        for width in (32, 64):
+            x = jax.nn.relu(hk.Conv2D(width, 3, padding="VALID")(x))
+        pooled = hk.MaxPool((2, 2, 1), (2, 2, 1), "VALID")(x)
+        return hk.nets.MLP([128, CLASSES])(hk.Flatten()(pooled))
+    x = hk.Embed(CHARACTERS, 8)(x)
+    for cell in [getattr(hk, name.upper())(256) for _ in "ab"]:
+        x = hk.dynamic_unroll(cell, x, cell.initial_state(x.shape[0]), time_major=False)[0]
+    return hk.Linear(CHARACTERS)(x)
+
+
+def run(workload: Workload, enough: Callable[[], bool]) -> None:
+    model, key = hk.transform(functools.partial(_logits, workload.name)), jax.random.PRNGKey(0)
+    clients = workload.clients()
+    datasets = [fedjax.ClientDataset({"x": x, "y": y}) for x, y in clients]
+
+    @jax.grad
+    def gradient(weights: Any, batch: Any, _: Any) -> Any:
+        logits = model.apply(weights, None, batch["x"])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+
+    sgd, batches = fedjax.optimizers.sgd, fedjax.ShuffleRepeatBatchHParams(workload.batch_size)
+    fed_avg = fedjax.algorithms.fed_avg.federated_averaging(gradient, sgd(RATE), sgd(1.0), batches)
+    state = fed_avg.init(model.init(key, clients[0][0]))
+
+    while True:
+        state = fed_avg.apply(state, [(i, datasets[i], key) for i in workload.sample()])[0]
+        jax.block_until_ready(state.params)
+        if enough():
+            return

@@ -1,0 +1,25 @@
+"""fedstate through its public API, with validation and an accuracy metric."""
+
+from collections.abc import Callable
+
+import keras
+
+import fedstate as fs
+from benchmarks.workloads import RATE, Workload
+
+
+def run(workload: Workload, enough: Callable[[], bool]) -> None:
+    sim = fs.Simulation(
+        workload.keras_model(keras),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        fs.FederatedData.from_clients(dict(enumerate(workload.clients()))),
+        client=fs.Client(fs.optimizers.sgd(RATE), workload.batch_size),
+        clients_per_round=workload.cohort,
+        metrics=["accuracy"],
+    )
+    state = sim.initialize()
+
+    while True:
+        state, _ = sim.next(state)
+        if enough():
+            return

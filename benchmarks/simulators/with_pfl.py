@@ -1,0 +1,73 @@
+"""pfl's federated averaging, with the workloads' models in PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from pfl import algorithm, hyperparam, metrics
+from pfl.aggregate.simulate import SimulatedBackend
+from pfl.callback.base import TrainingProcessCallback
+from pfl.data import FederatedDataset, dataset, sampling
+from pfl.model.pytorch import PyTorchModel
+from torch import nn
+
+from benchmarks.workloads import CHARACTERS, CLASSES, POPULATION, RATE, Workload
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class _Model(nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        if name == "mlp":
+            body = [nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
+            self.layers = nn.Sequential(*body, nn.Linear(200, CLASSES))
+        elif name == "cnn":
+            body = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()]
+            body += [nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12544, 128), nn.ReLU()]
+            self.layers = nn.Sequential(*body, nn.Linear(128, CLASSES))
+        else:
+            cells = getattr(nn, name.upper())(8, 256, num_layers=2, batch_first=True)
+            self.layers = nn.Sequential(nn.Embedding(CHARACTERS, 8), cells)
+            self.head = nn.Linear(256, CHARACTERS)
+
+    def forward(self, x: Any) -> Any:
+        outputs = self.layers(x.movedim(3, 1) if self.name == "cnn" else x)
+        return self.head(outputs[0]) if hasattr(self, "head") else outputs
+
+    def loss(self, x: Any, y: Any) -> Any:
+        return nn.functional.cross_entropy(self(x).flatten(end_dim=-2), y.ravel())
+
+    def metrics(self, x: Any, y: Any) -> Any:
+        with torch.no_grad():
+            return {"loss": metrics.Weighted(float(self.loss(x, y)), 1)}
+
+
+def run(workload: Workload, enough: Callable[[], bool]) -> None:
+    torch.set_float32_matmul_precision("high")  # As JAX and TensorFlow do on a GPU.
+    torch.backends.cudnn.benchmark = True
+
+    class Clock(TrainingProcessCallback):
+        def after_central_iteration(self, *_: Any, **__: Any) -> Any:
+            getattr(torch, DEVICE).synchronize()
+            return enough(), metrics.Metrics()
+
+    tensors = [
+        (torch.tensor(x).to(DEVICE), torch.tensor(y).long().to(DEVICE))
+        for x, y in workload.clients()
+    ]
+    sampler = sampling.get_user_sampler("minimize_reuse", [*range(POPULATION)])
+    users = FederatedDataset(lambda i: dataset.Dataset(tensors[i], user_id=i), sampler)
+    model = _Model(workload.name).to(DEVICE)
+    algorithm.FederatedAveraging().run(
+        algorithm.NNAlgorithmParams(10**6, 10**6, workload.cohort, None),
+        SimulatedBackend(users, None),
+        PyTorchModel(model, torch.optim.SGD, torch.optim.SGD(model.parameters(), 1.0)),
+        hyperparam.NNTrainHyperParams(
+            local_num_epochs=1, local_learning_rate=RATE, local_batch_size=workload.batch_size
+        ),
+        hyperparam.NNEvalHyperParams(None),
+        callbacks=[Clock()],
+        send_metrics_to_platform=False,
+    )

@@ -1,0 +1,70 @@
+"""The models and data that are timed. The data is random: only its shape matters."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+POPULATION, CLASSES, CHARACTERS, RATE = 100, 10, 90, 0.05
+
+
+class Workload(NamedTuple):
+    name: str
+    cohort: int
+    rows: int
+    batch_size: int
+    shape: tuple[int, ...]
+    is_text: bool = False
+
+    def clients(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        rng, shape = np.random.default_rng(0), (POPULATION, self.rows, *self.shape)
+        if self.is_text:
+            x, y = rng.integers(CHARACTERS, size=(2, *shape), dtype=np.int32)
+        else:
+            x, y = rng.random(shape, np.float32), rng.integers(CLASSES, size=shape[:2], dtype="i4")
+        return list(zip(x, y, strict=True))
+
+    def sample(self) -> np.ndarray:
+        return np.random.default_rng().permutation(POPULATION)[: self.cohort]
+
+    def keras_model(self, keras: Any) -> Any:
+        layers = keras.layers
+        if self.name == "mlp":
+            body = [layers.Dense(200, "relu"), layers.Dense(200, "relu")]
+        elif self.name == "cnn":
+            body = [layers.Conv2D(width, 3, activation="relu") for width in (32, 64)]
+            body += [layers.MaxPooling2D(), layers.Flatten(), layers.Dense(128, "relu")]
+        else:
+            body = [layers.Embedding(CHARACTERS, 8)]
+            body += [getattr(layers, self.name.upper())(256, return_sequences=True) for _ in "ab"]
+        head = layers.Dense(CHARACTERS if self.is_text else CLASSES)
+        return keras.Sequential([keras.Input(self.shape), *body, head])
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("mlp", 10, 600, 10, (784,)),
+        Workload("cnn", 50, 50, 10, (32, 32, 3)),
+        Workload("lstm", 10, 32, 4, (80,), is_text=True),
+    )
+}
+
+
+def resnet18_shapes() -> list[tuple[int, ...]]:
+    """The 62 trainable leaves of ResNet-18: 11.7 million values."""
+    kernels = [(7, 7, 3, 64), *[(3, 3, 64, 64)] * 4]
+    for width in (128, 256, 512):
+        kernels += [
+            (3, 3, width // 2, width),
+            (1, 1, width // 2, width),
+            *[(3, 3, width, width)] * 3,
+        ]
+    normalised = [shape for kernel in kernels for shape in (kernel, kernel[3:], kernel[3:])]
+    return [*normalised, (512, 1000), (1000,)]
+
+
+def random_updates(shapes: list[tuple[int, ...]], clients: int) -> list[list[np.ndarray]]:
+    rng = np.random.default_rng(0)
+    return [[rng.random(shape, np.float32) for shape in shapes] for _ in range(clients)]
