@@ -1,6 +1,6 @@
 """The server side of federated learning: typed state, checked swaps and fast aggregation."""
 
-from fedstate import aggregators, optimizers, partition
+from fedstate import aggregators, checkpoint, optimizers, partition
 from fedstate.server.aggregation import Stacked, aggregate
 from fedstate.server.report import Report
 from fedstate.server.server import ClientUpdate, Server
@@ -30,6 +30,7 @@ __all__ = [
     "WeightMismatchError",
     "aggregate",
     "aggregators",
+    "checkpoint",
     "optimizers",
     "partition",
     "state_with_new_model_weights",

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedstate.aggregators.privacy import PrivateMean
 from fedstate.settings import import_extra, real, whole
+from fedstate.state.containers import ServerState
 
 # A ledger is a float64 matrix with these columns, and a row for each setting that was used.
 MULTIPLIER, SAMPLING_RATE, SEEDED, ROUNDS = range(4)
@@ -18,20 +21,45 @@ def empty_ledger() -> np.ndarray:
     return np.zeros((0, 4))
 
 
+def has_ledger(state: ServerState) -> bool:
+    """A private server's aggregator state is {"rule": the rule's own, "privacy": a ledger}."""
+    found = state.delta_aggregate_state
+    return isinstance(found, Mapping) and set(found) == {"rule", "privacy"}
+
+
+def ledger_of(state: ServerState) -> np.ndarray:
+    if not has_ledger(state):
+        return empty_ledger()
+    return np.asarray(state.delta_aggregate_state["privacy"], np.float64)
+
+
+def rule_state_of(state: ServerState) -> Any:
+    return state.delta_aggregate_state["rule"] if has_ledger(state) else state.delta_aggregate_state
+
+
+def with_ledger(state: ServerState, ledger: np.ndarray) -> ServerState:
+    both = {"rule": rule_state_of(state), "privacy": ledger}
+    return attrs.evolve(state, delta_aggregate_state=both)
+
+
+def rounds(ledger: np.ndarray) -> int:
+    return int(ledger[:, ROUNDS].sum())
+
+
 def charged(ledger: np.ndarray, rule: PrivateMean, sampling_rate: float) -> np.ndarray:
     """The ledger with one more round."""
     setting = [rule.noise_multiplier, sampling_rate, rule.seed is not None]
     same = (ledger[:, :ROUNDS] == setting).all(axis=1)
-    rounds = ledger[same, ROUNDS].sum() + 1
-    return np.concatenate([ledger[~same], [[*setting, rounds]]], dtype=np.float64)
+    count = rounds(ledger[same]) + 1
+    return np.concatenate([ledger[~same], [[*setting, count]]], dtype=np.float64)
 
 
 def epsilon(ledger: np.ndarray, delta: float) -> float:
     """The epsilon of all recorded rounds, by Renyi accounting."""
     delta = real("delta", delta, 0, 1, "()")
     accountant = import_extra("dp_accounting", "privacy").rdp.RdpAccountant()
-    for multiplier, sampling_rate, _, rounds in ledger[ledger[:, ROUNDS] > 0].tolist():
-        accountant.compose(_event(multiplier, sampling_rate, int(rounds)))
+    for multiplier, sampling_rate, _, count in ledger[ledger[:, ROUNDS] > 0].tolist():
+        accountant.compose(_event(multiplier, sampling_rate, int(count)))
     return float(accountant.get_epsilon(delta))
 
 

@@ -18,6 +18,7 @@ class Report:
         measurements: What the aggregator measured; empty if the round was skipped.
         metrics: In a simulation, the loss and metrics of training, over all clients that counted.
         client_metrics: In a simulation, the same for each of those clients, by id.
+        evaluation: In `Simulation.run`, the metrics on `eval_data`, if this round was evaluated.
     """
 
     round_num: int
@@ -28,3 +29,4 @@ class Report:
     client_metrics: dict[Any, dict[str, Any]] = attrs.field(
         factory=dict, repr=lambda metrics: f"<{len(metrics)} clients>"
     )
+    evaluation: dict[str, Any] = attrs.Factory(dict)

@@ -43,7 +43,7 @@ class Round:
         self.layout = layout or Layout.of_model(self.template)
         self.number = int(state.round_num)
         self._state, self._aggregator = state, aggregator
-        rule_state, self._ledger = split_aggregator_state(state.delta_aggregate_state)
+        rule_state = accounting.rule_state_of(state)
         trainable, statistics = self.layout.split(self.template.arrays)
         private = aggregator.private_rule
         first_rule_state = aggregator.initialize()
@@ -84,7 +84,9 @@ class Round:
         state, outcome = self._state, fed.outcome
         dropped = {**dropped, **{ids[position]: NOT_FINITE for position in sorted(fed.dropped)}}
         skipped = why_skipped(fed, self._aggregator)
-        for client, reason in dropped.items():
+        private = self._aggregator.private_rule
+        # Who was dropped is outside a privacy guarantee, and a log may be kept.
+        for client, reason in () if private else dropped.items():
             logging.warning("Round %d dropped client %r: %s", self.number + 1, client, reason)
         rule_state, measurements = self.inputs.aggregator_state, {}
         if skipped or outcome is None:
@@ -100,9 +102,6 @@ class Round:
                 model=self.template.structure.unflatten(layout.replace(self.template.leaves, *new)),
                 optimizer_state=beside(self.inputs.trainable or (), outcome.optimizer_state),
             )
-        if private := self._aggregator.private_rule:
-            ledger = accounting.charged(self._ledger, private, sampling_rate)
-            rule_state = {"rule": rule_state, "privacy": ledger}
         counter = leaves.as_array(state.round_num)
         state = attrs.evolve(
             state,
@@ -111,6 +110,9 @@ class Round:
                 state.round_num, np.asarray(self.number + 1, leaves.spec_of(counter).dtype)
             ),
         )
+        if private:
+            ledger = accounting.charged(accounting.ledger_of(self._state), private, sampling_rate)
+            state = accounting.with_ledger(state, ledger)
         return state, Report(self.number + 1, dropped, skipped, measurements)
 
 
@@ -121,13 +123,6 @@ def why_skipped(fed: Fed, aggregator: Aggregator) -> str | None:
             f"and the rule needs {aggregator.min_clients}"
         )
     return None if fed.outcome.finite else "the result would not be finite"
-
-
-def split_aggregator_state(state: Any) -> tuple[Any, np.ndarray]:
-    """The rule's own state, and the ledger that a private server keeps beside it."""
-    if isinstance(state, Mapping) and set(state) == {"rule", "privacy"}:
-        return state["rule"], np.asarray(state["privacy"], np.float64)
-    return state, accounting.empty_ledger()
 
 
 def beside(weights: Sequence[Array], optimizer_state: Any) -> Any:

@@ -15,7 +15,7 @@ from fedstate.backends import NUMPY
 from fedstate.server.feeding import Arrival, Feeder, valid_weight
 from fedstate.server.layout import Layout
 from fedstate.server.report import Report
-from fedstate.server.round import Round, beside, split_aggregator_state
+from fedstate.server.round import Round, beside
 from fedstate.settings import checked, instance
 from fedstate.state import leaves, nests
 from fedstate.state.containers import ModelWeights, ServerState
@@ -62,11 +62,11 @@ class Server:
         """The state before the first round, with a copy of `weights`."""
         instance("weights", weights, ModelWeights, "fs.ModelWeights.from_model(model)")
         Template(weights).match(weights, "the weights cannot start a run", refuse_nan=True)
-        rule_state = self.aggregator.initialize()
-        if self.aggregator.private_rule:
-            rule_state = {"rule": rule_state, "privacy": accounting.empty_ledger()}
         model = nests.map_leaves(leaves.snapshot, weights)
-        return self.reset_optimizer(ServerState(model, delta_aggregate_state=rule_state))
+        state = ServerState(model, delta_aggregate_state=self.aggregator.initialize())
+        if self.aggregator.private_rule:
+            state = accounting.with_ledger(state, accounting.empty_ledger())
+        return self.reset_optimizer(state)
 
     def next(
         self, state: ServerState, updates: Iterable[ClientUpdate]
@@ -104,9 +104,9 @@ class Server:
 
         It is infinite if any round ran without `private_mean`.
         """
-        _, ledger = split_aggregator_state(state.delta_aggregate_state)
+        ledger = accounting.ledger_of(state)
         spent = accounting.epsilon(ledger, delta)
-        if (unrecorded := int(state.round_num) - int(ledger[:, accounting.ROUNDS].sum())) > 0:
+        if (unrecorded := int(state.round_num) - accounting.rounds(ledger)) > 0:
             warnings.warn(f"{unrecorded} of the state's rounds were not private", stacklevel=2)
             return math.inf
         if ledger[:, accounting.SEEDED].any():

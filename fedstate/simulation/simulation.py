@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
@@ -10,6 +12,8 @@ import numpy as np
 
 from fedstate import backends
 from fedstate.backends.compiled import CompiledBackend
+from fedstate.checkpoint.files import Path
+from fedstate.checkpoint.manager import Manager
 from fedstate.server.feeding import valid_weight
 from fedstate.server.fold import Fold
 from fedstate.server.layout import Layout
@@ -17,13 +21,16 @@ from fedstate.server.report import Report
 from fedstate.server.round import Round
 from fedstate.server.server import Server
 from fedstate.settings import instance, whole
+from fedstate.simulation import identity
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
 from fedstate.simulation.evaluation import Evaluator, as_federated
 from fedstate.simulation.history import History
+from fedstate.simulation.journal import Journal
 from fedstate.simulation.learner import Learner, Objective, keras_of
 from fedstate.simulation.plan import Plan, find_device, make_plan
 from fedstate.simulation.rounds import Rounds, Start
+from fedstate.simulation.running import Run
 from fedstate.simulation.runtime import Runtime
 from fedstate.simulation.schedule import Schedule
 from fedstate.simulation.scores import Scorer
@@ -56,6 +63,7 @@ class Simulation:
 
     Attributes:
         plan: What runs where, and why.
+        interrupted: The state and history of the last `run`, if an exception ended it.
     """
 
     def __init__(
@@ -80,6 +88,7 @@ class Simulation:
         self._client = instance("client", client, Client, "fs.Client()")
         self._server: Server = instance("server", server, Server, "fs.Server()")
         self._seed = whole("seed", seed)
+        self.interrupted: tuple[ServerState, History] | None = None
         self._schedule = Schedule(data, client, self._seed)
         self._cohort_size = self._valid_cohort_size(clients_per_round)
         self._weigh, self._transform = _weigher(client_weights, data), transform_updates
@@ -140,12 +149,72 @@ class Simulation:
         by_id = {ids[result.positions[i]]: each[i] for i in np.argsort(result.positions)}
         return state, attrs.evolve(report, metrics=pooled, client_metrics=by_id)
 
-    def run(self, state: ServerState, rounds: int) -> tuple[ServerState, History]:
-        history = History()
-        while state.round_num < rounds:
-            state, report = self.next(state)
-            history.append({"round": report.round_num, **report.metrics})
-        return state, history
+    def run(
+        self,
+        state: ServerState,
+        rounds: int,
+        *,
+        eval_data: Any = None,
+        eval_every: int = 1,
+        checkpoint_dir: Path | None = None,
+        checkpoint_every: int = 1,
+        keep_checkpoints: int | None = 3,
+        log_dir: Path | None = None,
+        on_round: Callable[[ServerState, Report], Any] | None = None,
+        progress: bool | None = None,
+    ) -> tuple[ServerState, History]:
+        """Runs until `state.round_num == rounds`, and returns that state and the history.
+
+        After a Ctrl-C or an error, the last finished round is saved and is in `interrupted`.
+
+        Args:
+            state: Where to start, unless `checkpoint_dir` has a later round.
+            rounds: The round to reach.
+            eval_data: What `evaluate` takes. The last round is always evaluated.
+            eval_every: Rounds between evaluations.
+            checkpoint_dir: A folder to save in and to resume from.
+            checkpoint_every: Rounds between checkpoints. A private run saves every round.
+            keep_checkpoints: How many stay; None keeps all.
+            log_dir: A folder for TensorBoard scalars.
+            on_round: `on_round(state, report)` follows each round, and returns True to stop.
+            progress: Whether to show a progress bar; by default, on a terminal or in a notebook.
+        """
+        private = self._server.aggregator.private_rule
+        evaluate = None
+        if eval_data is not None:
+            eval_data = as_federated(eval_data)
+            evaluate = functools.partial(self.evaluate, data=eval_data)
+            if eval_every != 1:
+                # So that data which does not fit is found now, and not many rounds later.
+                self.evaluate(state, tuple(eval_data.sample))
+        run = Run(
+            self.next,
+            evaluate,
+            on_round,
+            whole("rounds", rounds),
+            whole("eval_every", eval_every, 1),
+            whole("checkpoint_every", checkpoint_every, 1),
+            log_dir,
+            progress,
+            is_private=private is not None,
+            evaluation_is_private=eval_data is self._data,
+        )
+        rate = self._cohort_size / self._schedule.population
+        manager = None if checkpoint_dir is None else Manager(checkpoint_dir, keep_checkpoints)
+        journal = Journal(self._on_device(state), manager, self._identity() if manager else {})
+        self.interrupted = None
+        with manager or contextlib.nullcontext():
+            journal.resume(self._on_device, private, rate)
+            try:
+                run.continue_from(journal)
+                journal.save()
+            except BaseException:
+                if private:
+                    journal.save()
+                self.interrupted = journal.state, journal.history
+                journal.save()
+                raise
+        return journal.state, journal.history
 
     def evaluate(
         self, state: ServerState, data: Any, *, per_client: bool = False, batch_size: int = 32
@@ -172,6 +241,19 @@ class Simulation:
         template, learner = model_template(state), self._runtime.learner
         arrays = learner.template.match(in_order(state.model), "the state does not fit the model")
         return attrs.evolve(state, model=template.structure.unflatten(self._runtime.place(arrays)))
+
+    def _identity(self) -> dict[str, str]:
+        learner, server = self._runtime.learner, self._server
+        parts = {
+            "model": identity.architecture(learner),
+            "loss": identity.losses(learner),
+            "rule": (server.aggregator, server.optimizer),
+            "seed": self._seed,
+            "client setting": (self._client, self._cohort_size),
+        }
+        if not server.aggregator.private_rule:
+            parts["split of the data"] = self._data.sizes.tobytes()
+        return identity.digests(parts)
 
     def _valid_cohort_size(self, wanted: int | None) -> int:
         rule, population = self._server.aggregator, self._schedule.population

@@ -206,4 +206,6 @@ def _has_nan(array: Array) -> bool:
     dtype = ops.dtype(array)
     if ops.is_traced(array) or not (dtypes.is_float(dtype) or dtype.kind == "c"):
         return False
+    if type(array) is np.ndarray and dtype.kind == "f":
+        return bool(np.isnan(array.min(initial=0)))  # Without a temporary of its size.
     return not ops.all(array == array)

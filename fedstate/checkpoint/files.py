@@ -1,0 +1,113 @@
+"""Saves and loads one state."""
+
+from __future__ import annotations
+
+import json
+import os
+import pathlib
+import secrets
+import struct
+from typing import Any, TypeAlias
+
+import attrs
+
+from fedstate.aggregators import accounting
+from fedstate.checkpoint import container, structure
+from fedstate.settings import instance
+from fedstate.state import leaves, nests
+from fedstate.state.containers import ServerState
+from fedstate.state.validation import Template
+
+Path: TypeAlias = str | os.PathLike[str]
+TEMPORARY_SUFFIX = ".partial"
+
+
+def save(path: Path, state: ServerState) -> None:
+    """Writes a checkpoint. `path` holds its old content, or else all of the new, on the disk."""
+    write(path, instance("state", state, ServerState, "server.initialize(weights)"))
+
+
+def load(path: Path, like: ServerState | None = None) -> ServerState:
+    """Reads a checkpoint; its arrays are NumPy's.
+
+    Args:
+        path: The file.
+        like: A state that it must match, and whose containers and kinds of array it gets.
+
+    Raises:
+        CorruptCheckpointError: The file is damaged.
+        WeightMismatchError: It does not match `like`.
+        ValueError: It has a newer format version.
+    """
+    return as_state(path, read(path, like)[0])
+
+
+def as_state(path: Path, value: Any) -> ServerState:
+    if not isinstance(value, ServerState):
+        raise container.CorruptCheckpointError(f"{path} holds no ServerState")
+    return value
+
+
+def write(path: Path, value: Any, notes: Any = None) -> None:
+    """Writes any nest, and beside it `notes`, a nest that is no part of it."""
+    tensors: dict[str, Any] = {}
+    nodes = {
+        "state": structure.encode(value, "", tensors),
+        "notes": structure.encode(notes, "notes", tensors),
+    }
+    metadata = {name: json.dumps(node, separators=(",", ":")) for name, node in nodes.items()}
+    target = pathlib.Path(path).resolve()
+    make_directory(target.parent)
+    temporary = target.with_name(f".fedstate-{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
+    try:
+        with temporary.open("xb") as file:
+            container.write(file, tensors, metadata)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            temporary.chmod(target.stat().st_mode)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+    _sync_directory(target.parent)
+
+
+def read(path: Path, like: Any = None) -> tuple[Any, Any]:
+    """The nest and the notes."""
+    with open(path, "rb") as file:
+        tensors, metadata = container.read(file)
+    try:
+        value, notes = (
+            structure.decode(json.loads(metadata[n]), tensors) for n in ("state", "notes")
+        )
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError, struct.error):
+        raise container.CorruptCheckpointError(f"{path} has a damaged structure") from None
+    return (value if like is None else _fitted(value, like, f"{path} does not fit `like`")), notes
+
+
+def make_directory(directory: pathlib.Path) -> None:
+    if not directory.is_dir():
+        make_directory(directory.parent)
+        directory.mkdir(exist_ok=True)
+        _sync_directory(directory.parent)
+
+
+def _sync_directory(directory: pathlib.Path) -> None:
+    """A new name is durable only once its folder is. Windows has no such call."""
+    if os.name == "posix":
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _fitted(value: Any, like: Any, subject: str) -> Any:
+    if isinstance(like, ServerState) and isinstance(value, ServerState):
+        # These two are records of the past, which `like` cannot know the form of.
+        like = attrs.evolve(like, round_num=value.round_num)
+        if accounting.has_ledger(like) and accounting.has_ledger(value):
+            like = accounting.with_ledger(like, accounting.ledger_of(value))
+    template = Template(like)
+    arrays = template.match(value, subject, refuse_nan=True)
+    return nests.map_leaves(leaves.freeze, template.build(arrays))

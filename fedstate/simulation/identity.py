@@ -1,0 +1,49 @@
+"""Digests of what a run depends on, by which a resumed run knows its own checkpoints."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from fedstate.simulation.learner import Learner
+from fedstate.state import nests
+
+
+def digests(parts: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: hashlib.sha256(repr(_stable(part)).encode()).hexdigest()[:16]
+        for name, part in parts.items()
+    }
+
+
+def architecture(learner: Learner) -> Any:
+    """The layers without their names, which Keras numbers anew for every model that it builds."""
+    layers = [
+        (type(layer).__name__, getattr(layer, "activation", None), getattr(layer, "rate", None))
+        for layer in learner.layers
+        if type(layer).__name__ != "InputLayer"
+    ]
+    return layers, list(map(str, learner.template.specs))
+
+
+def losses(learner: Learner) -> Any:
+    found = nests.leaves_of(learner.objective.loss)
+    options = [(getattr(x, "_fn_kwargs", {}).get("from_logits"), x) for x in found]
+    return options, nests.leaves_of(learner.objective.loss_weights)
+
+
+def _stable(value: Any) -> Any:
+    """The same in every process: a name stands for code, and for objects that we do not know."""
+    if value is None or isinstance(value, (bool, int, float, str, bytes)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return list(map(_stable, value))
+    if (names := nests.field_names(type(value))) is not None:
+        # Settings at their defaults are left out, so that a release may add new ones.
+        fields = attrs.fields_dict(type(value)) if attrs.has(type(value)) else {}
+        changed = [n for n in names if n not in fields or getattr(value, n) != fields[n].default]
+        return type(value).__name__, [(name, _stable(getattr(value, name))) for name in changed]
+    return getattr(value, "__name__", type(value).__name__)
