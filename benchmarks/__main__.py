@@ -6,7 +6,7 @@ os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
 from absl import app, flags, logging
 
-from benchmarks import aggregation, rounds
+from benchmarks import aggregation, durability, in_flower, rounds
 from benchmarks.workloads import WORKLOADS
 
 _WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The rounds to time.")
@@ -18,6 +18,10 @@ SUITES = {
     "rules": aggregation.beside_flower,
     "sizes": aggregation.other_sizes,
     "stream": aggregation.stream_and_import,
+    "checkpoints": durability.checkpoints,
+    "long_run": durability.long_run,
+    "flower": in_flower.run,
+    "tff": rounds.inside_tff,
 }
 
 

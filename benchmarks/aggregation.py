@@ -40,7 +40,7 @@ def beside_flower() -> None:
         first, ours = 1e3 * seconds(call), median_ms(call)
         served = median_ms(functools.partial(fs.Server(rule).next, state, sent))
         flower = _flower_ms(name, updates, counts)
-        rows.append([name, ours, first, served, flower, flower and flower / ours, _peak_mb(call)])
+        rows.append([name, ours, first, served, flower, flower and flower / ours, peak_mb(call)])
     header = [
         "Rule",
         "aggregate, ms",
@@ -85,7 +85,7 @@ def stream_and_import() -> None:
         return median_ms(lambda: subprocess.run([sys.executable, "-c", code], check=True))
 
     rows = [
-        ["Server.next on a generator of 1,000 updates of 4 MB, peak MB", _peak_mb(serve)],
+        ["Server.next on a generator of 1,000 updates of 4 MB, peak MB", peak_mb(serve)],
         ["The same, ms", median_ms(serve)],
         ["import fedstate, ms", python("import fedstate") - python("pass")],
     ]
@@ -135,7 +135,7 @@ def _flower_ms(name: str, updates: Any, counts: list[int], budget: float = 3.0) 
     return min(median_ms(function, budget), strategy_ms(strategy(), updates, counts))
 
 
-def _peak_mb(function: Callable[[], Any]) -> float:
+def peak_mb(function: Callable[[], Any]) -> float:
     tracemalloc.start()
     function()
     peak = tracemalloc.get_traced_memory()[1]

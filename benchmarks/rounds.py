@@ -38,6 +38,10 @@ def run(workloads: Sequence[str], peers: Sequence[str], repeats: int) -> None:
     print_table(header, rows)
 
 
+def inside_tff() -> None:
+    subprocess.run([_installed("tff"), "-m", "benchmarks.in_tff"], cwd=ROOT, check=True)
+
+
 def _installed(peer: str) -> str:
     python = str(ENVIRONMENTS / peer / "bin" / "python")
     if not (marker := ENVIRONMENTS / peer / "installed").exists():

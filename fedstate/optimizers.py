@@ -11,7 +11,7 @@ import attrs
 
 from fedstate.backends import Array, Backend, dtypes
 from fedstate.backends.tiles import Spec
-from fedstate.settings import checked, real
+from fedstate.settings import checked, flag, real
 
 __all__ = ["Optimizer", "adagrad", "adam", "sgd", "yogi"]
 
@@ -75,7 +75,7 @@ class Optimizer(abc.ABC):
         """The new state and weights. With `negate`, `gradients` are deltas."""
         new_state = {}
         if self.counts_steps:
-            new_state["step"] = state["step"] + 1
+            new_state["step"] = ops.cast(state["step"] + 1, dtypes.INT32)
             rate = self.corrected(ops, rate, ops.cast(new_state["step"], ops.dtype(rate)))
 
         def update(weight: Array, *rest: Array) -> tuple[Array, ...]:
@@ -118,7 +118,7 @@ class _Moments(Optimizer):
     beta_1: float = checked(real, 0, 1)
     beta_2: float = checked(real, 0, 1)
     epsilon: float = checked(real)
-    bias_correction: bool
+    bias_correction: bool = checked(flag)
 
     @abc.abstractmethod
     def change(self, ops: Backend, second: Array, square: Array) -> Array:

@@ -21,7 +21,7 @@ def iid(y: Any, num_clients: int, seed: int = 0) -> np.ndarray:
 
 
 def shards(y: Any, num_clients: int, shards_per_client: int = 2, seed: int = 0) -> np.ndarray:
-    """Sorts the rows by label, cuts them into equal shards and deals those (McMahan et al. 2017)."""
+    """Sorts the rows by label, and deals them out in equal shards (McMahan et al. 2017)."""
     classes, rng = _classes(y), np.random.default_rng(seed)
     count = whole("num_clients", num_clients, 1) * whole("shards_per_client", shards_per_client, 1)
     _check_enough(len(classes), count)

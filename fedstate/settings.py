@@ -31,6 +31,12 @@ def whole(name: str, value: Any, least: int = 0) -> int:
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, found {value!r}")
+    return bool(value)
+
+
 def checked(check: Callable[..., Any], *limits: Any, optional: bool = False, **field: Any) -> Any:
     """An attrs field whose value passes through `check(name, value, *limits)`."""
 

@@ -8,8 +8,8 @@ import fedstate as fs
 from benchmarks.workloads import RATE, Workload
 
 
-def run(workload: Workload, enough: Callable[[], bool]) -> None:
-    sim = fs.Simulation(
+def simulation(workload: Workload) -> fs.Simulation:
+    return fs.Simulation(
         workload.keras_model(keras),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         fs.FederatedData.from_clients(dict(enumerate(workload.clients()))),
@@ -17,6 +17,10 @@ def run(workload: Workload, enough: Callable[[], bool]) -> None:
         clients_per_round=workload.cohort,
         metrics=["accuracy"],
     )
+
+
+def run(workload: Workload, enough: Callable[[], bool]) -> None:
+    sim = simulation(workload)
     state = sim.initialize()
 
     while True:

@@ -10,6 +10,7 @@ import attrs
 import numpy as np
 
 from fedstate.aggregators.privacy import PrivateMean
+from fedstate.backends import NUMPY, Array, Backend
 from fedstate.settings import import_extra, real, whole
 from fedstate.state.containers import ServerState
 
@@ -38,7 +39,8 @@ def rule_state_of(state: ServerState) -> Any:
 
 
 def with_ledger(state: ServerState, ledger: np.ndarray) -> ServerState:
-    both = {"rule": rule_state_of(state), "privacy": ledger}
+    # Every dict in a state has its keys in order, since TFF matches them by position.
+    both = {"privacy": ledger, "rule": rule_state_of(state)}
     return attrs.evolve(state, delta_aggregate_state=both)
 
 
@@ -46,19 +48,19 @@ def rounds(ledger: np.ndarray) -> int:
     return int(ledger[:, ROUNDS].sum())
 
 
-def charged(ledger: np.ndarray, rule: PrivateMean, sampling_rate: float) -> np.ndarray:
+def charged(ledger: Array, rule: PrivateMean, sampling_rate: float, ops: Backend = NUMPY) -> Array:
     """The ledger with one more round."""
-    setting = [rule.noise_multiplier, sampling_rate, rule.seed is not None]
-    same = (ledger[:, :ROUNDS] == setting).all(axis=1)
-    count = rounds(ledger[same]) + 1
-    return np.concatenate([ledger[~same], [[*setting, count]]], dtype=np.float64)
+    setting = np.array([rule.noise_multiplier, sampling_rate, rule.seed is not None], np.float64)
+    same = ops.all(ops.equal(ledger[:, :ROUNDS], setting), 1)
+    row = ops.concatenate([setting, [ops.sum(ledger[same][:, ROUNDS]) + 1]], 0)
+    return ops.concatenate([ledger[~same], [row]], 0)
 
 
 def epsilon(ledger: np.ndarray, delta: float) -> float:
     """The epsilon of all recorded rounds, by Renyi accounting."""
     delta = real("delta", delta, 0, 1, "()")
     accountant = import_extra("dp_accounting", "privacy").rdp.RdpAccountant()
-    for multiplier, sampling_rate, _, count in ledger[ledger[:, ROUNDS] > 0].tolist():
+    for multiplier, sampling_rate, _, count in ledger.tolist():
         accountant.compose(_event(multiplier, sampling_rate, int(count)))
     return float(accountant.get_epsilon(delta))
 

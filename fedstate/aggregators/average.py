@@ -9,13 +9,14 @@ import attrs
 from fedstate.aggregators.base import Aggregator, Context, Result
 from fedstate.aggregators.cohort import Cohort
 from fedstate.backends import Array, Backend
+from fedstate.settings import checked, flag
 
 
 @attrs.frozen
 class Mean(Aggregator):
     """The partial result is a mean and its weight. Unlike a sum, a mean cannot overflow."""
 
-    weighted: bool = True
+    weighted: bool = checked(flag)
 
     @property
     def holds_cohort(self) -> bool:
@@ -58,4 +59,4 @@ def share(ops: Backend, part: Array, total: Array) -> Array:
 
 def mean(weighted: bool = True) -> Aggregator:
     """The mean, weighted by the clients' numbers of examples (McMahan et al. 2017) or not."""
-    return Mean(bool(weighted))
+    return Mean(weighted)

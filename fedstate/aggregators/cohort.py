@@ -66,16 +66,21 @@ def l2_norms(ops: Backend, deltas: Rows, weights: Array) -> tuple[Array, Array]:
     dtype = ops.dtype(weights)
     zeros = zeros_like(ops, weights)
     plain = ops.squared_norms(deltas, zeros)
-    if not ops.compiles and ops.all(ops.isfinite(plain)):
-        return ops.sqrt(plain), ops.isfinite(plain)
-    # Squares overflow where values do not. Scaled down, only NaN and infinity leave the range.
-    narrowest = min((spec.dtype for spec in ops.leaf_specs(deltas)), default=dtype)
-    factor = 2.0 ** (-5 * np.finfo(narrowest).maxexp // 8)
-    # Not a constant, which XLA would move out of the square.
-    factors = ops.where(weights >= 0, zeros + factor, zeros)
-    small = ops.squared_norms(ops.scale(deltas, factors), zeros)
-    norms = ops.where(ops.isfinite(plain), ops.sqrt(plain), ops.sqrt(small) / factor)
-    return norms, ops.isfinite(small)
+
+    def with_huge_values() -> tuple[Array, Array]:
+        # Squares overflow where values do not. Scaled down, only NaN and infinity leave the range.
+        narrowest = min((spec.dtype for spec in ops.leaf_specs(deltas)), default=dtype)
+        factor = 2.0 ** (-5 * np.finfo(narrowest).maxexp // 8)
+        # Not a constant, which XLA would move out of the square.
+        factors = ops.where(weights >= 0, zeros + factor, zeros)
+        small = ops.squared_norms(ops.scale(deltas, factors), zeros)
+        norms = ops.where(ops.isfinite(plain), ops.sqrt(plain), ops.sqrt(small) / factor)
+        return norms, ops.isfinite(small)
+
+    if ops.fuses:
+        return with_huge_values()
+    finite = ops.isfinite(plain)
+    return ops.cond(ops.all(finite), lambda: (ops.sqrt(plain), finite), with_huge_values)
 
 
 def zeros_like(ops: Backend, vector: Array) -> Array:

@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
         typical = upper_median(ops, norms, present)
         factor = ops.where(typical > _LARGE_NORM, 1 / typical, context.number(1))
         scaled = cohort.scale(ops, zeros_like(ops, norms) + factor)
-        guess = ops.max(ops.where(present & (norms == typical), rows, rows * 0))
+        guess = ops.max(ops.where(present & ops.equal(norms, typical), rows, rows * 0))
         quick = cls._around(context, scaled, lambda columns: ops.take(columns, guess, axis=0))
         radii = upper_median(ops, quick.squared_distances(ops), present)
         own = ops.take(radii, guess, axis=0)
@@ -80,7 +80,7 @@ def upper_median(ops: Backend, values: Array, present: Array) -> Array:
 
 def identity(ops: Backend, vector: Array) -> Array:
     rows = ops.positions(vector)
-    return rows[:, None] == rows
+    return ops.equal(rows[:, None], rows)
 
 
 def far_unless_finite(ops: Backend, values: Array) -> Array:

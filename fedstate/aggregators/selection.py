@@ -23,7 +23,7 @@ class _Scores:
         self._num_byzantine = num_byzantine
         self._nearest, self._distances = ops.argsort(distances, 1), ops.sort(distances, 1)
         rows = ops.positions(cohort.weights)
-        self._other = ops.cast(self._nearest, dtypes.INT32) != rows[:, None]
+        self._other = ~ops.equal(ops.cast(self._nearest, dtypes.INT32), rows[:, None])
         # Equal scores are common: two clients are each other's nearest neighbour. The values
         # decide them, so that the order of arrival does not.
         radii = upper_median(ops, distances, cohort.present)
@@ -43,14 +43,14 @@ def _ranks(ops: Backend, present: Array, *keys: Array) -> Array:
     """How many present clients precede each one, by the first key in which they differ."""
     precedes = keys[-1] < keys[-1][:, None]
     for key in keys[-2::-1]:
-        precedes = (key < key[:, None]) | ((key == key[:, None]) & precedes)
+        precedes = (key < key[:, None]) | (ops.equal(key, key[:, None]) & precedes)
     return ops.sum(ops.cast(precedes & present, dtypes.INT32), 1)
 
 
 def _lowest(ops: Backend, values: Array, members: Array) -> Array:
     """The members whose value is the lowest."""
     highest = ops.max(values)
-    return members & (values == ops.min(ops.where(members, values, highest)))
+    return members & ops.equal(values, ops.min(ops.where(members, values, highest)))
 
 
 @attrs.frozen

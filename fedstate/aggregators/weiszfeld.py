@@ -9,7 +9,7 @@ from fedstate.aggregators.base import Aggregator, Context, Result, WholeCohort
 from fedstate.aggregators.cohort import Cohort
 from fedstate.aggregators.geometry import Geometry, upper_median
 from fedstate.backends import Array, dtypes
-from fedstate.settings import checked, real, whole
+from fedstate.settings import checked, flag, real, whole
 
 _LEAST_DISTANCE = 1e-18
 
@@ -22,7 +22,7 @@ class GeometricMedian(WholeCohort):
     the deltas are read only twice.
     """
 
-    weighted: bool
+    weighted: bool = checked(flag)
     max_iterations: int = checked(whole, 1)
     tolerance: float = checked(real, 0, 1, "()")
 
@@ -53,7 +53,7 @@ class GeometricMedian(WholeCohort):
             return new, moved > (self.tolerance * spread) ** 2, iterations + 1
 
         # A smoothed first step, since the iteration is slow to leave a client that it starts on.
-        start = pulls(squares, spread), zero == 0, ops.cast(0, dtypes.INT32)
+        start = pulls(squares, spread), ops.equal(zero, 0), ops.cast(0, dtypes.INT32)
         shares, _, iterations = ops.while_loop(
             lambda carry: carry[1] & (carry[2] < self.max_iterations), iterate, start
         )
@@ -71,4 +71,4 @@ def geometric_median(
         max_iterations: The most steps of Weiszfeld's iteration; `iterations` measures them.
         tolerance: It stops at a step shorter than this part of the clients' spread.
     """
-    return GeometricMedian(bool(weighted), max_iterations, tolerance)
+    return GeometricMedian(weighted, max_iterations, tolerance)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fedstate.backends.base import Array, Backend
 from fedstate.backends.numpy_backend import BACKEND as NUMPY
 
-__all__ = ["NUMPY", "Array", "Backend", "backend_of", "named"]
+__all__ = ["NUMPY", "Array", "Backend", "backend_of", "named", "without_autograph"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @functools.cache
@@ -20,6 +23,12 @@ def named(name: str) -> Backend:
     """The backend called "numpy", "tensorflow" or "jax"; imports its framework."""
     backend: Backend = importlib.import_module(f"fedstate.backends.{name}_backend").BACKEND
     return backend
+
+
+def without_autograph(function: Function) -> Function:
+    """As `tf.autograph.experimental.do_not_convert`, which we cannot import here."""
+    function.autograph_info__ = None  # type: ignore[attr-defined]
+    return function
 
 
 def backend_of(value: Any) -> Backend:

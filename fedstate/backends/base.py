@@ -24,8 +24,11 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     # False where operations run as they are called, so that Python may branch on their results.
     compiles: ClassVar[bool]
+    # False where each operation makes its own pass over memory, so that a branch can save some.
+    fuses: ClassVar[bool]
 
-    # These mean what they mean in NumPy.
+    # These mean what they mean in NumPy. Never use `==`: in TFF's graphs it compares identities.
+    equal: Callable[..., Array]
     where: Callable[..., Array]
     minimum: Callable[..., Array]
     maximum: Callable[..., Array]
@@ -100,6 +103,10 @@ class Backend(abc.ABC):
     def is_traced(self, array: Array) -> bool:
         return False
 
+    def guarded(self, array: Array, condition: Array, message: str) -> Array:
+        """A traced array whose program fails unless `condition` holds, if programs can fail."""
+        return array
+
     def in_host_memory(self, array: Array) -> bool:
         return True
 
@@ -170,7 +177,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def map_columns(self, function: Callable[[Array], Array], rows: Rows) -> list[Array]:
-        """Leaves made by a coordinate-wise rule, [clients, k] to [k]; it may overwrite its input."""
+        """Leaves made by a rule from [clients, k] to [k], which may overwrite its input."""
 
     @abc.abstractmethod
     def reduce_columns(
@@ -186,7 +193,7 @@ class Backend(abc.ABC):
     def map_leaves(
         self, function: Callable[..., Sequence[Array]], outputs: int, *operands: Sequence[Array]
     ) -> list[list[Array]]:
-        """New values, of the same types, for the first `outputs` operands of an elementwise rule."""
+        """New values, of the same types, for the first `outputs` operands, element by element."""
 
     @abc.abstractmethod
     def weighted_sum(

@@ -29,7 +29,7 @@ class Trace(NamedTuple):
 
 
 class CompiledBackend(Backend):
-    compiles = True
+    compiles = fuses = True
 
     # Training.
 
@@ -179,7 +179,7 @@ class CompiledBackend(Backend):
             present[:, None], columns, self.cast(float("inf"), self.dtype(columns))
         )
         clients = columns.shape[0]
-        if clients is None or clients > _NETWORK_ROWS:
+        if not self.fuses or clients > _NETWORK_ROWS:
             return self.sort(columns, 0)
         rows = [columns[client] for client in range(clients)]
         for low, high, _, _ in network(clients, 0, clients):

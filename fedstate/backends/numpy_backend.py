@@ -31,7 +31,7 @@ _GRAM_BLOCK = 512
 
 class NumpyBackend(Backend):
     name = "numpy"
-    compiles = False
+    compiles = fuses = False
 
     def __init__(self) -> None:
         self.use_numpy_names(np)

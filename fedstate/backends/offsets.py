@@ -16,7 +16,7 @@ def subtract(ops: Backend, values: Array, origin: Array | None) -> Array:
         return ops.cast(values, working)
     rough = ops.cast(values, working) - ops.cast(origin, working)
     if dtypes.is_float(dtype):
-        return ops.where(values == origin, ops.cast(0, working), rough)
+        return ops.where(ops.equal(values, origin), ops.cast(0, working), rough)
     signed, limit = _signed(dtype)
     exact = ops.cast(ops.cast(values, signed) - ops.cast(origin, signed), working)
     return ops.where(abs(rough) < limit, exact, rough)
@@ -27,7 +27,7 @@ def add(ops: Backend, origin: Array, delta: Array) -> Array:
     dtype, working = ops.dtype(origin), ops.dtype(delta)
     rough = ops.cast(origin, working) + delta
     if dtypes.is_float(dtype):
-        return ops.where(delta == 0, origin, ops.cast(rough, dtype))
+        return ops.where(ops.equal(delta, 0), origin, ops.cast(rough, dtype))
     signed, limit = _signed(dtype)
     odd = ops.cast(ops.cast(origin, signed) % 2, working)
     exact = ops.cast(origin, signed) + ops.cast(ops.rint(delta + odd) - odd, signed)

@@ -22,7 +22,7 @@ class TensorFlowBackend(CompiledBackend):
         self.sqrt, self.exp, self.expm1 = tf.sqrt, tf.exp, tf.math.expm1
         self.sign, self.rint, self.isfinite = tf.sign, tf.round, tf.math.is_finite
         self.sum, self.max, self.min = tf.reduce_sum, tf.reduce_max, tf.reduce_min
-        self.all, self.cumsum = tf.reduce_all, tf.cumsum
+        self.all, self.cumsum, self.equal = tf.reduce_all, tf.cumsum, tf.equal
         self.sort, self.argsort = tf.sort, tf.argsort
         self.take = lambda array, indices, axis=0: tf.gather(array, indices, axis=axis)
         self.reshape, self.transpose, self.broadcast_to = tf.reshape, tf.transpose, tf.broadcast_to
@@ -58,6 +58,10 @@ class TensorFlowBackend(CompiledBackend):
 
     def is_traced(self, array: Array) -> bool:
         return not tf.executing_eagerly()
+
+    def guarded(self, array: Array, condition: Array, message: str) -> Array:
+        with tf.control_dependencies([tf.debugging.Assert(condition, [message])]):
+            return tf.identity(array)
 
     def in_host_memory(self, array: Array) -> bool:
         return not self.is_traced(array) and "CPU" in array.device

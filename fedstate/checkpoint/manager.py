@@ -1,35 +1,13 @@
-"""A folder of checkpoints, one a round."""
+"""The checkpoints of one run."""
 
 from __future__ import annotations
 
 import pathlib
-import re
-import secrets
-import shutil
-import threading
-import weakref
-from typing import Any, NamedTuple
-
-from absl import logging
 
 from fedstate.checkpoint import files
-from fedstate.checkpoint.container import CorruptCheckpointError
-from fedstate.settings import instance, whole
+from fedstate.checkpoint.folder import Folder
+from fedstate.settings import instance
 from fedstate.state.containers import ServerState
-
-_NAME = re.compile(r"round-([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
-# A folder's lock belongs to the process, and lasts while any manager that has written is open.
-_LOCKS: weakref.WeakValueDictionary[pathlib.Path, Any] = weakref.WeakValueDictionary()
-_SAVING = threading.RLock()
-
-
-class Resumed(NamedTuple):
-    """The newest sound checkpoint, its round, and the newest round of any, damaged or not."""
-
-    value: Any
-    notes: Any
-    round_num: int
-    newest_round: int
 
 
 class Manager:
@@ -43,12 +21,7 @@ class Manager:
     """
 
     def __init__(self, directory: files.Path, keep: int | None = 3) -> None:
-        self.directory = pathlib.Path(directory).resolve()
-        self.keep = keep if keep is None else whole("keep", keep, 1)
-        self._lock: Any = None
-        self._ours: set[int] = set()
-        self._damaged: set[int] = set()
-        self._seen: list[int] | None = None
+        self._folder = Folder(directory, keep)
 
     def save(self, state: ServerState) -> pathlib.Path:
         """Writes the state's round, then prunes. Returns the file.
@@ -58,7 +31,7 @@ class Manager:
             RuntimeError: Someone else writes to the folder.
         """
         instance("state", state, ServerState, "server.initialize(weights)")
-        return self._save(int(state.round_num), state)
+        return self._folder.save(int(state.round_num), state)
 
     def latest(self, like: ServerState | None = None) -> ServerState | None:
         """The newest sound checkpoint, or None if there is none. `like` is as for `load`.
@@ -66,97 +39,24 @@ class Manager:
         Raises:
             CorruptCheckpointError: There are checkpoints, and all are damaged.
         """
-        resumed = self._resume(like)
+        resumed = self._folder.resume(like)
         return (
             None if resumed is None else files.as_state(self.path(resumed.round_num), resumed.value)
         )
 
     def rounds(self) -> list[int]:
         """The rounds that have a file, ascending."""
-        names = (path.name for path in self.directory.iterdir()) if self.directory.exists() else ()
-        return sorted(int(match[1]) for match in map(_NAME.fullmatch, names) if match)
+        return self._folder.rounds()
 
     def path(self, round_num: int) -> pathlib.Path:
-        return self.directory / f"round-{whole('round_num', round_num):08d}.safetensors"
+        return self._folder.path(round_num)
 
     def close(self) -> None:
         """Lets another process write to the folder."""
-        self._lock = None
+        self._folder.close()
 
     def __enter__(self) -> Manager:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _resume(self, like: Any) -> Resumed | None:
-        rounds, damaged = self.rounds(), set()
-        for round_num in reversed(rounds):
-            try:
-                value, notes = files.read(self.path(round_num), like)
-            except CorruptCheckpointError as error:
-                logging.warning("Passing over a checkpoint: %s", error)
-                damaged.add(round_num)
-            except FileNotFoundError:
-                if self.rounds() == rounds:
-                    raise
-                return self._resume(like)  # A writer has pruned it meanwhile.
-            else:
-                self._seen, self._ours, self._damaged = rounds, set(rounds) - damaged, damaged
-                return Resumed(value, notes, round_num, rounds[-1])
-        if rounds:
-            raise CorruptCheckpointError(f"every checkpoint in {self.directory} is damaged")
-        self._seen = rounds
-        return None
-
-    def _save(self, round_num: int, value: Any, notes: Any = None) -> pathlib.Path:
-        path = self.path(round_num)
-        with _SAVING:
-            self._claim()
-            rounds = self.rounds()
-            if self._seen is not None and not set(rounds) <= set(self._seen):
-                raise RuntimeError(
-                    f"another writer has saved round {rounds[-1]} in {self.directory}"
-                )
-            if later := [r for r in rounds if r >= round_num and r not in self._damaged]:
-                raise FileExistsError(
-                    f"cannot save round {round_num}: {self.directory} has round {later[-1]}. "
-                    "Continue from `latest()`, or use another folder."
-                )
-            # Before the write, which a Ctrl-C may follow at any moment.
-            self._seen = [*rounds, round_num]
-            if round_num in self._damaged and path.exists():
-                # Copied, not moved: until its successor is there, it shows how far the run came.
-                shutil.copyfile(path, self._aside(round_num))
-            files.write(path, value, notes)
-            for damaged in self._damaged.intersection(rounds) - {round_num}:
-                self.path(damaged).rename(self._aside(damaged))
-            self._damaged, self._ours = set(), self._ours.intersection(rounds) | {round_num}
-            for old in sorted(self._ours)[: -self.keep] if self.keep else ():
-                self.path(old).unlink(missing_ok=True)
-        return path
-
-    def _has_written(self, round_num: int) -> bool:
-        """Whether a save of this round came as far as its file, even if it was then interrupted."""
-        was_begun = (self._seen or [None])[-1] == round_num and round_num not in self._damaged
-        return was_begun and self.path(round_num).exists()
-
-    def _aside(self, round_num: int) -> pathlib.Path:
-        return self.path(round_num).with_suffix(f".damaged-{secrets.token_hex(4)}")
-
-    def _claim(self) -> None:
-        import filelock
-
-        if self._lock is not None:
-            return
-        files.make_directory(self.directory)
-        lock = _LOCKS.get(self.directory)
-        if lock is None:
-            lock = filelock.FileLock(self.directory / ".lock", thread_local=False)
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                raise RuntimeError(f"another process is writing to {self.directory}") from None
-            for leftover in self.directory.glob(f".fedstate-*{files.TEMPORARY_SUFFIX}"):
-                leftover.unlink()
-        self._lock = _LOCKS[self.directory] = lock

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedstate import aggregators
 from fedstate.aggregators.average import Mean
-from fedstate.backends import NUMPY, Array, backend_of
+from fedstate.backends import NUMPY, Array, backend_of, without_autograph
 from fedstate.backends.tiles import Spec
 from fedstate.server.feeding import Arrival, Feeder, valid_weight
 from fedstate.server.fold import Inputs
@@ -33,6 +33,7 @@ class Stacked:
     nest: Any
 
 
+@without_autograph
 def aggregate(
     values: Iterable[Any] | Stacked,
     weighting: Iterable[float] | None = None,

@@ -112,7 +112,9 @@ class Feeder:
             chunk = chunk._replace(trainable=[list(map(np.array, chunk.trainable[0]))])
         if holds[1]:
             pairs = zip(
-                map(leaves.to_numpy, self._inputs.statistics), chunk.statistics[0], strict=True
+                map(leaves.to_numpy, self._inputs.statistics or ()),
+                chunk.statistics[0],
+                strict=True,
             )
             kept = [old if np.array_equal(old, new) else np.array(new) for old, new in pairs]
             chunk = chunk._replace(statistics=[kept])
@@ -190,10 +192,14 @@ def _on(ops: Backend, array: Array) -> Array:
     """The array as `ops` can take it: its own, or NumPy's."""
     if type(array) is np.ndarray:
         return array
+    refuse_traced([array])
     owner = backend_of(array)
-    if owner.is_traced(array):
+    return array if owner is ops else owner.to_numpy(array)
+
+
+def refuse_traced(arrays: Sequence[Array]) -> None:
+    if any(backend_of(array).is_traced(array) for array in arrays):
         raise TypeError(
             "a round cannot run inside tf.function or jax.jit, where it could neither report "
             "dropped clients nor draw fresh noise. Call it outside: it compiles itself."
         )
-    return array if owner is ops else owner.to_numpy(array)

@@ -15,10 +15,10 @@ from fedstate.state import nests
 
 
 class Inputs(NamedTuple):
-    """What the server brings to a round. Without `trainable`, the clients send deltas."""
+    """What the server brings to a round. Where it has None, the clients send deltas."""
 
     trainable: list[Array] | None
-    statistics: list[Array]
+    statistics: list[Array] | None
     aggregator_state: Any
     keys: Array = None
     optimizer_state: Any = ()
@@ -127,7 +127,7 @@ class Fold:
             optimizer_state, trainable = self.optimizer.apply(
                 ops, inputs.optimizer_state, inputs.trainable, trainable, rate, negate=True
             )
-        statistics, changes = inputs.statistics, []
+        statistics, changes = inputs.statistics or [], []
         if self._statistics_rule is not None:
             changes = self._statistics_rule.finish(contexts[1], partial.statistics).delta
             (statistics,) = ops.map_leaves(

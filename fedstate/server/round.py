@@ -14,7 +14,7 @@ from fedstate.aggregators.base import Aggregator
 from fedstate.aggregators.cohort import Selection
 from fedstate.backends import NUMPY, Array, backend_of
 from fedstate.optimizers import Optimizer
-from fedstate.server.feeding import Fed
+from fedstate.server.feeding import Fed, refuse_traced
 from fedstate.server.fold import Inputs
 from fedstate.server.layout import Layout
 from fedstate.server.report import Report
@@ -41,6 +41,7 @@ class Round:
     ) -> None:
         self.template = model_template(state)
         self.layout = layout or Layout.of_model(self.template)
+        refuse_traced(self.template.arrays[:1])
         self.number = int(state.round_num)
         self._state, self._aggregator = state, aggregator
         rule_state = accounting.rule_state_of(state)
@@ -85,9 +86,7 @@ class Round:
         dropped = {**dropped, **{ids[position]: NOT_FINITE for position in sorted(fed.dropped)}}
         skipped = why_skipped(fed, self._aggregator)
         private = self._aggregator.private_rule
-        # Who was dropped is outside a privacy guarantee, and a log may be kept.
-        for client, reason in () if private else dropped.items():
-            logging.warning("Round %d dropped client %r: %s", self.number + 1, client, reason)
+        log_dropped(self._aggregator, self.number + 1, dropped)
         rule_state, measurements = self.inputs.aggregator_state, {}
         if skipped or outcome is None:
             logging.warning("Round %d was skipped: %s", self.number + 1, skipped)
@@ -114,6 +113,12 @@ class Round:
             ledger = accounting.charged(accounting.ledger_of(self._state), private, sampling_rate)
             state = accounting.with_ledger(state, ledger)
         return state, Report(self.number + 1, dropped, skipped, measurements)
+
+
+def log_dropped(aggregator: Aggregator, round_num: int, dropped: Mapping[Any, str]) -> None:
+    """Who was dropped is outside a privacy guarantee, so a private round logs nobody."""
+    for client, reason in () if aggregator.private_rule else dropped.items():
+        logging.warning("Round %d dropped client %r: %s", round_num, client, reason)
 
 
 def why_skipped(fed: Fed, aggregator: Aggregator) -> str | None:

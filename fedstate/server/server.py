@@ -11,7 +11,7 @@ import attrs
 
 from fedstate import aggregators, optimizers
 from fedstate.aggregators import accounting
-from fedstate.backends import NUMPY
+from fedstate.backends import NUMPY, without_autograph
 from fedstate.server.feeding import Arrival, Feeder, valid_weight
 from fedstate.server.layout import Layout
 from fedstate.server.report import Report
@@ -68,6 +68,7 @@ class Server:
             state = accounting.with_ledger(state, accounting.empty_ledger())
         return self.reset_optimizer(state)
 
+    @without_autograph
     def next(
         self, state: ServerState, updates: Iterable[ClientUpdate]
     ) -> tuple[ServerState, Report]:

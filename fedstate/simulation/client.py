@@ -7,7 +7,7 @@ import math
 import attrs
 
 from fedstate import optimizers
-from fedstate.settings import checked, instance, real, whole
+from fedstate.settings import checked, flag, instance, real, whole
 
 
 @attrs.frozen
@@ -29,7 +29,7 @@ class Client:
     )
     batch_size: int | None = checked(whole, 1, optional=True, default=10)
     epochs: int = checked(whole, 1, default=1)
-    shuffle: bool = True
+    shuffle: bool = checked(flag, default=True)
     proximal: float = checked(real, default=0.0, kw_only=True)
     clip_norm: float | None = checked(
         real, 0, math.inf, "()", optional=True, default=None, kw_only=True

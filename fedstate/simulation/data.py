@@ -87,6 +87,15 @@ class FederatedData:
 
         return cls(ids, counts, read)
 
+    @classmethod
+    def from_client_data(cls, client_data: Any, client_ids: Any = None) -> FederatedData:
+        """From all or some clients of a `tff.simulation.datasets.ClientData`.
+
+        Its elements must be `(x, y)` or `{"x": x, "y": y}`; its `preprocess` can make them so.
+        """
+        ids = client_data.client_ids if client_ids is None else client_ids
+        return cls.from_clients({i: client_data.create_tf_dataset_for_client(i) for i in ids})
+
     def __len__(self) -> int:
         return len(self.client_ids)
 

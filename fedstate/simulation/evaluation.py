@@ -68,6 +68,7 @@ class Evaluator:
     def _function(self, data: FederatedData, batch_size: int) -> Callable[..., Totals]:
         plan = self._runtime.plan
         masks = plan.compile == "xla" and not self._traits.mixes_rows
+        sizes: tuple[int, ...]
         if masks or plan.compile != "xla":
             sizes = (0, batch_size)  # Any two stand for all: they share one program.
         else:
@@ -82,7 +83,7 @@ class Evaluator:
 def _packed(data: FederatedData, capacity: int) -> Iterator[list[Piece]]:
     chunk: list[Piece] = []
     used = 0
-    for client in np.flatnonzero(data.sizes):
+    for client in np.flatnonzero(data.sizes).tolist():
         rows = data.load(client)
         for start in range(0, data.sizes[client], capacity):
             piece = rows.take(slice(start, start + capacity))

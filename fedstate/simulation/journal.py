@@ -8,7 +8,7 @@ from typing import Any
 
 from fedstate.aggregators import accounting
 from fedstate.aggregators.privacy import PrivateMean
-from fedstate.checkpoint.manager import Manager
+from fedstate.checkpoint.folder import Folder
 from fedstate.simulation.history import History
 from fedstate.state.containers import ServerState
 
@@ -18,14 +18,14 @@ class Journal:
 
     Args:
         state: Where the run starts, unless the folder has a later round.
-        manager: The folder, if there is one.
+        folder: The checkpoints, if there are to be any.
         identity: Digests that must equal those of the checkpoints there.
     """
 
     def __init__(
-        self, state: ServerState, manager: Manager | None, identity: Mapping[str, str]
+        self, state: ServerState, folder: Folder | None, identity: Mapping[str, str]
     ) -> None:
-        self._manager, self._identity = manager, dict(identity)
+        self._folder, self._identity = folder, dict(identity)
         self._rows: list[dict[str, Any]] = []
         self._lines: list[bytes] = []
         # One assignment ends a round, so that a Ctrl-C finds either this round or the last.
@@ -53,16 +53,16 @@ class Journal:
             private: The run's private rule, if it has one.
             sampling_rate: The rate of that rule's Poisson sample.
         """
-        if self._manager is None:
+        if self._folder is None:
             return
-        self._manager._claim()
-        if (found := self._manager._resume(None)) is None:
+        self._folder.claim()
+        if (found := self._folder.resume()) is None:
             return
         notes = found.notes or {}
         known = notes.get("identity", {})
         if other := [name for name, own in self._identity.items() if known.get(name, own) != own]:
             raise ValueError(
-                f"the checkpoints in {self._manager.directory} come from another "
+                f"the checkpoints in {self._folder.directory} come from another "
                 f"{' and '.join(other)}; use a new checkpoint_dir"
             )
         state = check(found.value)
@@ -83,7 +83,7 @@ class Journal:
         """Ends a round, or adds to the last. Only the `public` part of its row is ever written."""
         index = self._last[1] - (state is self.state)
         self._rows[index:] = [json.loads(_line(row))]
-        if self._manager is not None:
+        if self._folder is not None:
             self._lines[index:] = [_line(public)]
         self._last = state, len(self._rows)
 
@@ -91,11 +91,11 @@ class Journal:
         """Makes the last finished round durable, unless it is."""
         state, rows = self._last
         round_num = int(state.round_num)
-        if self._manager is None or round_num <= self._saved_round:
+        if self._folder is None or round_num <= self._saved_round:
             return
-        if not self._manager._has_written(round_num):
+        if not self._folder.has_written(round_num):
             notes = {"identity": self._identity, "history": b"\n".join(self._lines[:rows])}
-            self._manager._save(round_num, state, notes)
+            self._folder.save(round_num, state, notes)
         self._saved_round = round_num
 
 

@@ -46,6 +46,10 @@ class Keras2Learner(Learner):
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         with _BORROWED:
+            # Building a model in a graph, as TFF does, gives Keras's classes their version 1
+            # bases, under which earlier models fail. Each `__new__` puts the right ones back.
+            for kind in {type(part) for part in (*self.layers, *self.metrics, self._loss)}:
+                kind.__new__(kind)  # type: ignore[call-overload]
             values = _read(self.template.leaves)
             try:
                 yield

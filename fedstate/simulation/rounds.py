@@ -14,7 +14,7 @@ from fedstate.server.fold import Chunk, Fold, Inputs, Outcome, Partial
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
 from fedstate.simulation.runtime import Runtime
-from fedstate.simulation.schedule import Schedule, bucket
+from fedstate.simulation.schedule import Moment, Schedule, bucket
 from fedstate.simulation.scores import joined
 from fedstate.simulation.training import Loops, Totals, Trained, Work
 from fedstate.state import nests
@@ -77,13 +77,13 @@ class Rounds:
         self._whole_round = runtime.compile(whole_round, calls_model=True)
 
     def jobs(
-        self, round_num: int, cohort: np.ndarray, weights: np.ndarray
+        self, moment: Moment, cohort: np.ndarray, weights: np.ndarray
     ) -> list[Callable[[], Job]]:
         """For each chunk, a function that reads its data and lays out its batches."""
         plan = self._runtime.plan
         chunks = self._schedule.chunks(cohort, self._size, self._workers, bool(plan.vectorize))
         return [
-            functools.partial(self._job, round_num, cohort[places], weights[places], places)
+            functools.partial(self._job, moment, cohort[places], weights[places], places)
             for places in chunks
         ]
 
@@ -173,7 +173,7 @@ class Rounds:
         return [trained.changing[index] for index in self._aggregated]
 
     def _job(
-        self, round_num: int, clients: np.ndarray, weights: np.ndarray, places: np.ndarray
+        self, moment: Moment, clients: np.ndarray, weights: np.ndarray, places: np.ndarray
     ) -> Job:
         data, examples = self._data, self._resident
         first_rows = data.starts[clients]
@@ -181,7 +181,7 @@ class Rounds:
             sizes = data.sizes[clients]
             first_rows = np.cumsum(sizes) - sizes
             examples = self._runtime.staged([*map(data.load, clients)], bucket(int(sizes.sum())))
-        order, lanes = self._schedule.lanes(round_num, clients, first_rows, self._size)
+        order, lanes = self._schedule.lanes(moment, clients, first_rows, self._size)
         lane_weights, positions = np.zeros(self._size, self._fold.dtype), np.zeros(self._size, "i4")
         lane_weights[: len(clients)], positions[: len(clients)] = weights, places
         return Job(Work(examples, order, lanes), lane_weights, positions)

@@ -18,6 +18,16 @@ from fedstate.state import nests
 _COHORT_STREAM, _CLIENT_STREAM = range(2)
 
 
+class Moment(NamedTuple):
+    """A round of a run, from which all its choices follow."""
+
+    seed: int
+    round_num: int
+
+    def generator(self, stream: int, *client: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, stream, self.round_num, *client])
+
+
 class Lanes(NamedTuple):
     """For each client of a chunk, as int32. A lane without a client has no steps.
 
@@ -48,8 +58,8 @@ def batch_sizes(sizes: np.ndarray, batch_size: int) -> tuple[int, ...]:
 class Schedule:
     """A function of the seed, the round and the client, and of nothing else."""
 
-    def __init__(self, data: FederatedData, client: Client, seed: int) -> None:
-        self._data, self._client, self._seed = data, client, seed
+    def __init__(self, data: FederatedData, client: Client) -> None:
+        self._data, self._client = data, client
         largest = int(data.sizes.max())
         self.batch_size = min(client.batch_size or largest, largest)
         self.batch_sizes = batch_sizes(data.sizes, self.batch_size)
@@ -62,9 +72,9 @@ class Schedule:
         self._visits = epochs * data.sizes + rest * self.batch_size
         self.mean_steps = float(self._steps[self._active].mean())
 
-    def cohort(self, round_num: int, size: int) -> np.ndarray:
+    def cohort(self, moment: Moment, size: int) -> np.ndarray:
         """`size` different clients, among those that have rows."""
-        rng = np.random.default_rng([self._seed, _COHORT_STREAM, round_num])
+        rng = moment.generator(_COHORT_STREAM)
         return self.active(rng.choice(self.population, size, replace=False))
 
     def active(self, places: np.ndarray) -> np.ndarray:
@@ -93,7 +103,7 @@ class Schedule:
         return list(map(np.array, chunks))
 
     def lanes(
-        self, round_num: int, clients: np.ndarray, first_rows: Sequence[int], size: int
+        self, moment: Moment, clients: np.ndarray, first_rows: Sequence[int], size: int
     ) -> tuple[np.ndarray, Lanes]:
         """The order of rows and the lanes of a chunk whose clients begin at `first_rows`."""
         lanes, visits = Lanes.empty(size), self._visits[clients]
@@ -102,7 +112,7 @@ class Schedule:
         lanes.rows[: len(clients)] = self._data.sizes[clients]
         lanes.steps[: len(clients)] = self._steps[clients]
         for lane, client in enumerate(clients):
-            rng = np.random.default_rng([self._seed, _CLIENT_STREAM, round_num, client])
+            rng = moment.generator(_CLIENT_STREAM, client)
             lanes.seed[lane] = rng.integers(2**30, size=2)
             rows, start = int(lanes.rows[lane]), lanes.start[lane]
             for done in range(0, visits[lane], rows):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
@@ -13,7 +14,8 @@ import numpy as np
 from fedstate import backends
 from fedstate.backends.compiled import CompiledBackend
 from fedstate.checkpoint.files import Path
-from fedstate.checkpoint.manager import Manager
+from fedstate.checkpoint.folder import Folder
+from fedstate.optimizers import Rate
 from fedstate.server.feeding import valid_weight
 from fedstate.server.fold import Fold
 from fedstate.server.layout import Layout
@@ -32,7 +34,7 @@ from fedstate.simulation.plan import Plan, find_device, make_plan
 from fedstate.simulation.rounds import Rounds, Start
 from fedstate.simulation.running import Run
 from fedstate.simulation.runtime import Runtime
-from fedstate.simulation.schedule import Schedule
+from fedstate.simulation.schedule import Moment, Schedule
 from fedstate.simulation.scores import Scorer
 from fedstate.simulation.traits import Traits
 from fedstate.state import nests
@@ -89,7 +91,7 @@ class Simulation:
         self._server: Server = instance("server", server, Server, "fs.Server()")
         self._seed = whole("seed", seed)
         self.interrupted: tuple[ServerState, History] | None = None
-        self._schedule = Schedule(data, client, self._seed)
+        self._schedule = Schedule(data, client)
         self._cohort_size = self._valid_cohort_size(clients_per_round)
         self._weigh, self._transform = _weigher(client_weights, data), transform_updates
         if loss is None:
@@ -138,7 +140,7 @@ class Simulation:
             self._client.optimizer.rate_at(this.number), self._runtime.learner.rate_dtype
         )
         start = Start(this.inputs, nests.leaves_of(state.model.non_trainable), rate)
-        jobs = self._rounds.jobs(this.number, cohort, weights)
+        jobs = self._rounds.jobs(Moment(self._seed, this.number), cohort, weights)
         with self._runtime.learner.in_use():
             if (transform := self._transform) is None:
                 result = self._rounds.run(start, jobs, size_is_fixed=sampling_rate == 1)
@@ -148,6 +150,26 @@ class Simulation:
         pooled, each = self._scorer(result.totals) if result.totals else ({}, [])
         by_id = {ids[result.positions[i]]: each[i] for i in np.argsort(result.positions)}
         return state, attrs.evolve(report, metrics=pooled, client_metrics=by_id)
+
+    def varied(
+        self,
+        *,
+        seed: int | None = None,
+        client_learning_rate: Rate | None = None,
+        server_learning_rate: Rate | None = None,
+    ) -> Simulation:
+        """A simulation with other settings, which shares this one's compiled rounds and data."""
+
+        def with_rate(owner: Any, rate: Rate | None) -> Any:
+            rate = owner.optimizer.learning_rate if rate is None else rate
+            return attrs.evolve(owner, optimizer=attrs.evolve(owner.optimizer, learning_rate=rate))
+
+        other = copy.copy(self)
+        other._seed = self._seed if seed is None else whole("seed", seed)
+        other._client = with_rate(self._client, client_learning_rate)
+        other._server = with_rate(self._server, server_learning_rate)
+        other.interrupted = None
+        return other
 
     def run(
         self,
@@ -200,10 +222,10 @@ class Simulation:
             evaluation_is_private=eval_data is self._data,
         )
         rate = self._cohort_size / self._schedule.population
-        manager = None if checkpoint_dir is None else Manager(checkpoint_dir, keep_checkpoints)
-        journal = Journal(self._on_device(state), manager, self._identity() if manager else {})
+        folder = None if checkpoint_dir is None else Folder(checkpoint_dir, keep_checkpoints)
+        journal = Journal(self._on_device(state), folder, self._identity() if folder else {})
         self.interrupted = None
-        with manager or contextlib.nullcontext():
+        with contextlib.closing(folder) if folder else contextlib.nullcontext():
             journal.resume(self._on_device, private, rate)
             try:
                 run.continue_from(journal)
@@ -280,7 +302,7 @@ class Simulation:
         if private := self._server.aggregator.private_rule:
             rate = self._cohort_size / schedule.population
             return schedule.active(private.draw_cohort(schedule.population, rate, round_num)), rate
-        return schedule.cohort(round_num, self._cohort_size), 1.0
+        return schedule.cohort(Moment(self._seed, round_num), self._cohort_size), 1.0
 
 
 def _learner_kind(model: Any) -> tuple[type[Learner], CompiledBackend]:

@@ -6,9 +6,10 @@ import collections
 from typing import Any
 
 import attrs
+import numpy as np
 import wrapt
 
-from fedstate.backends import NUMPY
+from fedstate.backends import backend_of, without_autograph
 from fedstate.state import leaves, nests
 from fedstate.state.validation import Template
 
@@ -26,13 +27,22 @@ class ModelWeights:
     non_trainable: Any = ()
 
     @classmethod
+    @without_autograph
     def from_model(cls, model: Any) -> ModelWeights:
-        """Copies the weights of a built Keras 2 or Keras 3 model into lists of NumPy arrays."""
-        variables = variables_of(model)
-        arrays = map(leaves.to_numpy, Template(variables).arrays)
-        weights: ModelWeights = nests.flatten(variables)[1].unflatten(map(NUMPY.snapshot, arrays))
+        """Copies the weights of a built Keras 2, Keras 3 or TFF model into lists of NumPy arrays.
+
+        Inside a TensorFlow graph they are tensors.
+        """
+
+        def copy(variable: Any) -> Any:
+            array = leaves.as_array(variable)
+            ops = backend_of(array)
+            return ops.snapshot(array) if ops.is_traced(array) else np.array(ops.to_numpy(array))
+
+        weights: ModelWeights = nests.map_leaves(copy, variables_of(model))
         return weights
 
+    @without_autograph
     def assign_weights_to(self, model: Any) -> None:
         """Sets every weight of a Keras model, or raises `WeightMismatchError` and sets none."""
         template = Template(variables_of(model))
@@ -83,7 +93,9 @@ class ServerState:
 
 def variables_of(model: Any) -> ModelWeights:
     """The variables themselves, without the seeds and metrics that Keras keeps beside them."""
-    if not hasattr(model, "trainable_weights"):
+    if hasattr(model, "forward_pass"):  # A tff.learning.models.VariableModel.
+        return ModelWeights(list(model.trainable_variables), list(model.non_trainable_variables))
+    if not hasattr(type(model), "trainable_weights"):
         raise TypeError(f"expected a Keras model, found {type(model).__name__}")
     if not model.built:
         raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -17,11 +18,13 @@ _seen: set[type] = {np.ndarray}
 _seen_lock = threading.Lock()
 
 
-def flatten(nest: Any) -> tuple[list[Any], optree.PyTreeSpec]:
+def flatten(
+    nest: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], optree.PyTreeSpec]:
     """The leaves and the structure. A plain dict gives its leaves in the order of its keys."""
     while True:
-        leaves, structure = optree.tree_flatten(nest, namespace=_NAMESPACE)
-        kinds = set(map(type, leaves))
+        leaves, structure = optree.tree_flatten(nest, is_leaf, namespace=_NAMESPACE)
+        kinds = set(map(type, itertools.filterfalse(is_leaf, leaves) if is_leaf else leaves))
         if kinds <= _seen:
             return leaves, structure
         with _seen_lock:

@@ -2,35 +2,71 @@
 
 from __future__ import annotations
 
+import collections
+import sys
 from typing import Any
 
 import attrs
 
+from fedstate.backends import without_autograph
 from fedstate.state import leaves, nests
 from fedstate.state.containers import ModelWeights, ServerState
 from fedstate.state.validation import Template
 
 
+@without_autograph
 def state_with_new_model_weights(
-    server_state: ServerState, trainable_weights: Any, non_trainable_weights: Any
-) -> ServerState:
+    server_state: Any, trainable_weights: Any, non_trainable_weights: Any
+) -> Any:
     """Returns the state with copies of the new weights; all else stays.
 
     Nothing is cast, broadcast or truncated. Mappings match by key, and a list may fill an
-    `OrderedDict`. The result keeps the state's own containers and kinds of array.
+    `OrderedDict`. The result keeps the state's own containers and kinds of array. The state may
+    also be a `tff.structure.Struct` of a `ServerState`, or TFF's `LearningAlgorithmState`.
 
     Raises:
         WeightMismatchError: The weights differ from the state's in dtype, shape, length or
             structure, or hold NaN.
     """
-    template = model_template(server_state)
-    arrays = template.match(
-        ModelWeights(trainable_weights, non_trainable_weights),
-        "the new weights do not fit the state",
-        refuse_nan=True,
-    )
-    model = nests.map_leaves(leaves.freeze, template.build(map(leaves.snapshot, arrays)))
-    return attrs.evolve(server_state, model=model)
+    if hasattr(server_state, "global_model_weights"):  # A LearningAlgorithmState of TFF.
+        model = _swapped(
+            Template(server_state.global_model_weights), trainable_weights, non_trainable_weights
+        )
+        return server_state._replace(global_model_weights=model)
+    state = _from_struct(server_state)
+    model = _swapped(model_template(state), trainable_weights, non_trainable_weights)
+    return attrs.evolve(state, model=model)
+
+
+def _swapped(template: Template, trainable: Any, non_trainable: Any) -> Any:
+    new = _without_structs(ModelWeights(trainable, non_trainable))
+    arrays = template.match(new, "the new weights do not fit the state", refuse_nan=True)
+    return nests.map_leaves(leaves.freeze, template.build(map(leaves.snapshot, arrays)))
+
+
+def _from_struct(state: Any) -> Any:
+    """A `ServerState` in place of the `tff.structure.Struct` that was made of one."""
+    plain = _without_structs(state)
+    if plain is state or not isinstance(plain, collections.OrderedDict) or "model" not in plain:
+        return plain
+    model = plain["model"]
+    model = ModelWeights(**model) if isinstance(model, collections.OrderedDict) else model
+    return ServerState(**{**plain, "model": model})
+
+
+def _without_structs(nest: Any) -> Any:
+    """With an `OrderedDict` for each named `tff.structure.Struct`, and a list for each other."""
+    structure = getattr(sys.modules.get("tensorflow_federated"), "structure", None)
+
+    def convert(leaf: Any) -> Any:
+        if structure is None or not isinstance(leaf, structure.Struct):
+            return leaf
+        items = [(name, _without_structs(item)) for name, item in structure.to_elements(leaf)]
+        is_named = items and all(name is not None for name, _ in items)
+        return collections.OrderedDict(items) if is_named else [item for _, item in items]
+
+    has_structs = structure and any(isinstance(x, structure.Struct) for x in nests.leaves_of(nest))
+    return nests.map_leaves(convert, nest) if has_structs else nest
 
 
 def model_template(state: Any) -> Template:

@@ -80,7 +80,7 @@ class Template:
             problems = [(self.paths[i], "holds NaN") for i, a in enumerate(arrays) if _has_nan(a)]
         if problems:
             raise WeightMismatchError(self._message(subject, problems, nest))
-        return arrays
+        return list(map(_guarded, arrays, self.paths)) if refuse_nan else arrays
 
     def build(self, arrays: Iterable[Array]) -> Any:
         """A nest of this structure whose leaves are of the same kinds as this one's."""
@@ -201,6 +201,14 @@ def _describe_type(kind: type) -> str:
     return f"{'an' if kind.__name__[0] in 'AEIOUaeiou' else 'a'} {kind.__name__}"
 
 
+def _guarded(array: Array, path: str) -> Array:
+    """A traced array has no values yet, so its program looks for NaN when it runs."""
+    ops = backend_of(array)
+    if ops.is_traced(array) and dtypes.is_float(ops.dtype(array)):
+        return ops.guarded(array, ops.all(ops.equal(array, array)), f"{path}: holds NaN")
+    return array
+
+
 def _has_nan(array: Array) -> bool:
     ops = backend_of(array)
     dtype = ops.dtype(array)
@@ -208,4 +216,4 @@ def _has_nan(array: Array) -> bool:
         return False
     if type(array) is np.ndarray and dtype.kind == "f":
         return bool(np.isnan(array.min(initial=0)))  # Without a temporary of its size.
-    return not ops.all(array == array)
+    return not ops.all(ops.equal(array, array))

@@ -59,7 +59,8 @@ def test_two_writers_get_an_error(tmp_path):
     second_process = """
         import sys, fedstate as fs
         try:
-            fs.checkpoint.Manager(sys.argv[1]).save(fs.ServerState(fs.ModelWeights([]), round_num=9))
+            state = fs.ServerState(fs.ModelWeights([]), round_num=9)
+            fs.checkpoint.Manager(sys.argv[1]).save(state)
         except RuntimeError as error:
             print(error)
     """
@@ -114,7 +115,8 @@ def test_a_hundred_kills_during_saves_lose_no_finished_checkpoint(tmp_path):
                 finished = int((finished + pipe.read()).split()[-1])
             manager = fs.checkpoint.Manager(sys.argv[1])
             state = fs.checkpoint.load(manager.path(manager.rounds()[-1]))
-            assert state.round_num >= finished and (state.model.trainable[0] == state.round_num).all()
+            assert state.round_num >= finished
+            assert (state.model.trainable[0] == state.round_num).all()
             partial = [name for name in os.listdir(sys.argv[1]) if name.endswith(".partial")]
             assert len(partial) <= 1
             caught_writing += len(partial)

@@ -11,7 +11,7 @@ def one_round(rule, trainables, non_trainables=None):
     server = fs.Server(rule)
     others = [[x] for x in non_trainables] if non_trainables else [[]] * len(trainables)
     state = server.initialize(
-        fs.ModelWeights([trainables[0] * 0], [np.asarray(x) * 0 for x in others[0]])
+        fs.ModelWeights([np.zeros_like(trainables[0])], [np.zeros_like(x) for x in others[0]])
     )
     rows = enumerate(zip(trainables, others, strict=True))
     return server.next(state, [update([x], 1, rest, f"c{i}") for i, (x, rest) in rows])

@@ -130,8 +130,8 @@ def test_integer_means_are_nearest_to_the_exact_fraction(seed):
     dtype = np.dtype(rng.choice(["i1", "u1", "i2", "i4", "u4", "i8", "u8"]))
     bounds = np.iinfo(dtype)
     span = min(bounds.max - bounds.min, 2**40)
-    low = int(rng.integers(bounds.min, bounds.max - span, endpoint=True, dtype=dtype))
-    values = rng.integers(low, low + span, (7, 5), endpoint=True, dtype=dtype)
+    low = int(rng.integers(bounds.min, bounds.max - span, endpoint=True, dtype=dtype.type))
+    values = rng.integers(low, low + span, (7, 5), endpoint=True, dtype=dtype.type)
     weights = rng.integers(1, 100, 7).tolist()
     for column, found in zip(
         values.T.tolist(), fs.aggregate(values, weights).tolist(), strict=True

@@ -91,8 +91,8 @@ def test_tensorflow_data_sets_and_text():
     with pytest.raises(ValueError, match="repeats forever"):
         from_clients({0: rows.repeat()})
     lookup = layers.StringLookup(vocabulary=["a", "b"], output_mode="one_hot")
-    model = sequential((), lookup, layers.Dense(3), dtype="string")
-    text = np.array(["a", "b", "b"]), [0, 1, 1]
+    model = sequential((1,), lookup, layers.Flatten(), layers.Dense(3), dtype="string")
+    text = np.array([["a"], ["b"], ["b"]]), [0, 1, 1]
     client = fs.Client(fs.optimizers.sgd(1.0), epochs=20)
     sim = fs.Simulation(model, LOGITS, from_clients({0: text}), client=client, metrics=["accuracy"])
     assert sim.evaluate(sim.next(sim.initialize())[0], text)["accuracy"] == 1

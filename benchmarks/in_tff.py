@@ -1,0 +1,33 @@
+"""Our aggregation factories beside TFF's mean. Runs in the environment that has TFF."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow_federated as tff
+
+import fedstate as fs
+import fedstate.tff
+from benchmarks.simulators import with_tff  # noqa: F401  It ends TFF's worker at exit.
+from benchmarks.timing import median_ms, print_table
+from benchmarks.workloads import random_updates
+
+MLP: list[tuple[int, ...]] = [(784, 200), (200,), (200, 200), (200,), (200, 10), (10,)]
+
+
+def time_ms(factory: Any, shapes: list[tuple[int, ...]], clients: int) -> float:
+    values = random_updates(shapes, clients)
+    process = factory.create(fedstate.tff.type_of(values[0]), tff.TensorType(np.float32))
+    call = functools.partial(process.next, process.initialize(), values, [1.0] * clients)
+    call()
+    return median_ms(call, 2)
+
+
+rules = map(fedstate.tff.aggregation_factory, (fs.aggregators.mean(), fs.aggregators.median()))
+factories = [tff.aggregators.MeanFactory(), *rules]
+cases: list[tuple[str, list[tuple[int, ...]], int]] = [("mlp", MLP, 10), ("mlp", MLP, 100)]
+cases += [("10,000 values", [(100, 100)], clients) for clients in (10, 100, 400, 1000)]
+print_table(
+    ["Model", "Clients", "MeanFactory, ms", "Our mean, ms", "Our median, ms"],
+    [[name, n, *(time_ms(f, shapes, n) for f in factories)] for name, shapes, n in cases],
+)

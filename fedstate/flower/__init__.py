@@ -1,0 +1,9 @@
+"""A strategy for Flower's `flwr.serverapp`."""
+
+from fedstate.settings import import_extra
+
+import_extra("flwr", "flower")
+
+from fedstate.flower.strategy import Strategy  # noqa: E402
+
+__all__ = ["Strategy"]

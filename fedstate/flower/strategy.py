@@ -1,0 +1,218 @@
+"""Flower samples and messages the clients; a `Server` makes the round."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Result
+
+from fedstate import optimizers
+from fedstate.checkpoint.files import Path
+from fedstate.checkpoint.folder import Folder
+from fedstate.flower.records import record_of, views_of
+from fedstate.server.feeding import valid_weight
+from fedstate.server.report import Report
+from fedstate.server.round import log_dropped
+from fedstate.server.server import ClientUpdate, Server
+from fedstate.settings import instance
+from fedstate.simulation import identity
+from fedstate.simulation.journal import Journal
+from fedstate.state.containers import ModelWeights, ServerState
+from fedstate.state.swap import model_template, state_with_new_model_weights
+
+_SERVER = Server()
+
+
+class Strategy(FedAvg):
+    """Any aggregator and optimizer as a strategy. A client that sends a bad reply is dropped.
+
+    Args:
+        server: The aggregator and the server's optimizer.
+        non_trainable: The keys of buffers, such as BatchNorm statistics, or a function that says
+            whether a key is one; `()` if there are none. It is required unless the server treats
+            both kinds alike: the mean or the median, with `sgd(1.0)`.
+        checkpoint_dir: A folder in which `start` saves every round, and from which it resumes.
+        keep_checkpoints: How many stay; None keeps all.
+        **options: Those of Flower's `FedAvg`, such as `fraction_train`.
+
+    Attributes:
+        state: The `ServerState`, once there are initial arrays.
+        report: The last round's `Report`, in which a client's id is its node's.
+    """
+
+    def __init__(
+        self,
+        server: Server = _SERVER,
+        non_trainable: Collection[str] | Callable[[str], bool] | None = None,
+        *,
+        checkpoint_dir: Path | None = None,
+        keep_checkpoints: int | None = 3,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        instance("server", server, Server, "fs.Server()")
+        rule = server.aggregator
+        if non_trainable is None and (
+            server.optimizer != optimizers.sgd(1.0) or rule.for_non_trainable != rule
+        ):
+            raise ValueError(
+                "this server treats buffers, such as BatchNorm statistics, unlike trained weights, "
+                "and arrays do not say which they are. Pass non_trainable=[name for name, _ in "
+                "model.named_buffers()], or non_trainable=() if there are none."
+            )
+        if isinstance(non_trainable, str):
+            raise TypeError(f"non_trainable must be a list of keys, found {non_trainable!r}")
+        is_listed = not (non_trainable is None or callable(non_trainable))
+        self._non_trainable: Any = set(non_trainable) if is_listed else non_trainable  # type: ignore[arg-type]
+        self.server = attrs.evolve(server, on_mismatch="drop")
+        self.state: ServerState | None = None
+        self.report: Report | None = None
+        self._checkpoints = checkpoint_dir, keep_checkpoints
+        self._journal: Journal | None = None
+        self._arrays = ArrayRecord()
+        self._resumed_rounds = 0
+
+    def initialize(self, arrays: ArrayRecord) -> None:
+        """Starts a new state from these arrays. `start` and `configure_train` call it for you."""
+        views, chosen = views_of(arrays), self._non_trainable
+        if isinstance(chosen, set) and (unknown := chosen - set(views)):
+            raise ValueError(f"non_trainable has keys that the arrays lack: {sorted(unknown)[:5]}")
+        if chosen is None:
+            # Both kinds get the same result, but only a buffer may be infinite.
+            chosen = [k for k, x in views.items() if x.dtype.kind != "f" or np.isinf(x).any()]
+        self._buffers = set(filter(chosen, views) if callable(chosen) else chosen)
+        self.state = self.server.initialize(self._weights(views))
+        self._arrays, self._keys = ArrayRecord(dict(arrays)), list(views)
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """As Flower's. After a resume, it runs the rounds that are left of `num_rounds`."""
+        self.initialize(initial_arrays)
+        directory, keep = self._checkpoints
+        with contextlib.ExitStack() as stack:
+            if directory is not None:
+                self._resume(stack.enter_context(contextlib.closing(Folder(directory, keep))))
+                stack.callback(setattr, self, "_journal", None)
+            done = self._resumed_rounds = int(self._current().round_num)
+            stack.callback(setattr, self, "_resumed_rounds", 0)
+            if done > num_rounds:
+                raise ValueError(f"num_rounds is {num_rounds}, but the run has reached {done}")
+            evaluate = evaluate_fn and (lambda number, arrays: evaluate_fn(done + number, arrays))
+            configs = train_config, evaluate_config
+            result = super().start(
+                grid, self._arrays, num_rounds - done, timeout, *configs, evaluate
+            )
+        for name, metrics in vars(result).items():
+            if "metrics" in name:
+                setattr(result, name, {done + number: m for number, m in metrics.items()})
+        result.arrays = ArrayRecord(dict(self._arrays))
+        return result
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Arrays other than the last round's result are swapped into the state."""
+        if self.state is None:
+            self.initialize(arrays)
+        elif set(arrays) != set(self._keys) or any(
+            arrays[key].data is not self._arrays[key].data for key in self._keys
+        ):
+            weights = attrs.astuple(self._weights(views_of(arrays)), recurse=False)
+            self.state = state_with_new_model_weights(self.state, *weights)
+            self._arrays = ArrayRecord(dict(arrays))
+        return super().configure_train(self._resumed_rounds + server_round, arrays, config, grid)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return super().configure_evaluate(self._resumed_rounds + server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """The new arrays, and the metrics of the clients that counted."""
+        state, is_private = self._current(), self.server.aggregator.private_rule is not None
+        updates, contents, unreadable = {}, {}, {}
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            try:
+                if node in updates:
+                    raise ValueError("it replied twice, and its first reply counts")
+                updates[node], contents[node] = self._update(reply), reply.content
+            except (TypeError, ValueError) as error:
+                unreadable[node] = str(error)
+        log_dropped(self.server.aggregator, int(state.round_num) + 1, unreadable)
+        state, report = self.server.next(state, list(updates.values()))
+        if self._journal is not None:
+            row = {"round": report.round_num, **report.measurements, "skipped": report.skipped}
+            self._journal.record(state, row, row)
+            self._journal.save()
+        self._adopt(state)
+        self.report = attrs.evolve(report, dropped=unreadable | report.dropped)
+        counted = [
+            contents[n] for n, u in updates.items() if u.num_examples and n not in report.dropped
+        ]
+        # Flower logs what is returned, and exact metrics are outside a privacy guarantee.
+        metrics = None if is_private else self._metrics(counted)
+        return ArrayRecord(dict(self._arrays)), metrics
+
+    def _current(self) -> ServerState:
+        if self.state is None:
+            raise RuntimeError("the strategy has no arrays yet: call start, or initialize(arrays)")
+        return self.state
+
+    def _weights(self, arrays: Mapping[str, np.ndarray]) -> ModelWeights:
+        buffers = {key: array for key, array in arrays.items() if key in self._buffers}
+        return ModelWeights({k: array for k, array in arrays.items() if k not in buffers}, buffers)
+
+    def _adopt(self, state: ServerState) -> None:
+        arrays = {**state.model.trainable, **state.model.non_trainable}
+        self.state, self._arrays = state, record_of({key: arrays[key] for key in self._keys})
+
+    def _resume(self, folder: Folder) -> None:
+        first, server = self._current(), self.server
+
+        def check(state: ServerState) -> ServerState:
+            model_template(first).match(state.model, "the checkpoint does not fit the arrays")
+            return state
+
+        rule = identity.digests({"rule": (server.aggregator, server.optimizer)})
+        self._journal = Journal(first, folder, rule)
+        self._journal.resume(check, server.aggregator.private_rule, sampling_rate=1.0)
+        self._adopt(self._journal.state)
+
+    def _update(self, reply: Message) -> ClientUpdate:
+        if reply.has_error():
+            raise ValueError(f"it failed: {reply.error.reason}")
+        arrays, metrics = reply.content.array_records, reply.content.metric_records
+        if len(arrays) != 1 or len(metrics) != 1:
+            raise ValueError("its reply must have one ArrayRecord and one MetricRecord")
+        (record,), (numbers,), node = arrays.values(), metrics.values(), reply.metadata.src_node_id
+        if self.weighted_by_key not in numbers:
+            raise ValueError(f"its metrics lack {self.weighted_by_key!r}")
+        weight = valid_weight(node, numbers[self.weighted_by_key])
+        return ClientUpdate(self._weights(views_of(record)), weight, node)
+
+    def _metrics(self, contents: list[Any]) -> MetricRecord | None:
+        """Of the clients whose metrics have the commonest form, since Flower needs just one."""
+        by_form: dict[Any, list[Any]] = {}
+        for content in contents:
+            (numbers,) = content.metric_records.values()
+            form = frozenset((name, np.shape(value)) for name, value in numbers.items())
+            by_form.setdefault(form, []).append(content)
+        alike = max(by_form.values(), key=len, default=None)
+        return self.train_metrics_aggr_fn(alike, self.weighted_by_key) if alike else None

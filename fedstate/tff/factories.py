@@ -1,0 +1,88 @@
+"""Any rule as a TFF aggregation factory."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from fedstate.aggregators import Aggregator
+from fedstate.backends import offsets
+from fedstate.server.fold import Fold, Inputs
+from fedstate.server.layout import Layout
+from fedstate.settings import instance
+from fedstate.state import nests
+from fedstate.tff.folding import FederatedFold, Sent, either
+from fedstate.tff.graphs import OPS
+from fedstate.tff.states import template_of
+
+
+def aggregation_factory(aggregator: Aggregator, weighted: bool = True) -> Any:
+    """The rule as a `tff.aggregators.WeightedAggregationFactory`, or as an unweighted one.
+
+    A client whose value is not finite is dropped, and one of weight 0 counts for nothing. If too
+    few are left, the result is zero and the state stays. Beside the rule's own, the measurements
+    are `skipped` and, unless the rule is private, the number `dropped`.
+    """
+    instance("aggregator", aggregator, Aggregator, "fs.aggregators.median()")
+    return _Weighted(aggregator) if weighted else _Unweighted(aggregator)
+
+
+@attrs.frozen
+class _Weighted(tff.aggregators.WeightedAggregationFactory):
+    aggregator: Aggregator
+
+    def create(self, value_type: Any, weight_type: Any) -> Any:
+        return _process(self.aggregator, value_type, weight_type)
+
+
+@attrs.frozen
+class _Unweighted(tff.aggregators.UnweightedAggregationFactory):
+    aggregator: Aggregator
+
+    def create(self, value_type: Any) -> Any:
+        return _process(self.aggregator, value_type)
+
+
+def _process(aggregator: Aggregator, value_type: Any, *weight_type: Any) -> Any:
+    template = template_of(value_type)
+    layout = Layout.of(template, len(template.specs))
+    numbers = layout.trainable + (layout.statistics if aggregator.for_non_trainable else ())
+    if others := [index for index in range(len(layout.specs)) if index not in numbers]:
+        raise TypeError(f"{aggregator!r} cannot aggregate {layout.specs[others[0]]} values in TFF")
+    folding = FederatedFold(Fold(OPS, layout, aggregator, None))
+    computation = tff.tensorflow.computation
+
+    @tff.federated_computation
+    def initialize() -> Any:
+        return tff.federated_eval(computation(lambda: folding.first_state()), tff.SERVER)
+
+    def send(value: Any, weight: Any = 1) -> Sent:
+        deltas = [offsets.subtract(OPS, leaf, None) for leaf in nests.leaves_of(value)]
+        return Sent(*layout.split(deltas), OPS.cast(weight, folding.fold.dtype))
+
+    def finish(state: Any, aggregated: Any) -> Any:
+        zeros = [tf.zeros(shape, dtype) for dtype, shape in layout.specs]
+        done = folding.finish(state, aggregated, Inputs(None, layout.split(zeros)[1], ()))
+        result = either(done.counts, layout.replace(zeros, *done.outcome[:2]), zeros)
+        return done.aggregator_state, template.structure.unflatten(result), done.measurements
+
+    def next_round(state: Any, *from_clients: Any) -> Any:
+        sent = tff.federated_map(
+            computation(lambda parts: send(*parts)), tff.federated_zip(from_clients)
+        )
+        aggregated = folding.aggregate(state, sent)
+        return tff.templates.MeasuredProcessOutput(
+            *tff.federated_map(computation(finish), (state, aggregated))
+        )
+
+    def weighted_round(state: Any, value: Any, weight: Any) -> Any:
+        return next_round(state, value, weight)
+
+    types = (tff.FederatedType(kind, tff.CLIENTS) for kind in (value_type, *weight_type))
+    function = weighted_round if weight_type else lambda state, value: next_round(state, value)
+    return tff.templates.AggregationProcess(
+        initialize, tff.federated_computation(function, initialize.type_signature.result, *types)
+    )

@@ -1,0 +1,165 @@
+"""A fold as `tff.federated_aggregate`, for the aggregation factory and for `build_process`."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from fedstate.aggregators import accounting
+from fedstate.aggregators.cohort import Selection, count
+from fedstate.backends import Array, dtypes
+from fedstate.server.fold import Chunk, Fold, Inputs, Outcome
+from fedstate.state import nests
+from fedstate.tff import keys
+from fedstate.tff.graphs import OPS, as_tensors, no_rows, with_open_length
+
+# Held clients move up when a level has this many, so that none is copied once for every arrival.
+_LEVEL_SIZES = (8, 64, 512)
+
+
+class Sent(NamedTuple):
+    """A client's deltas, in working dtypes, and its weight; or stacked ones."""
+
+    trainable: list[Array]
+    statistics: list[Array]
+    weight: Array
+
+
+class Finished(NamedTuple):
+    """A round's outcome, whether it counts, the aggregator's next state, and the measurements."""
+
+    outcome: Outcome
+    counts: Array
+    aggregator_state: Any
+    measurements: Any
+
+
+class FederatedFold:
+    """Sums are folded as the clients arrive. For other rules the server gathers the deltas."""
+
+    def __init__(self, fold: Fold) -> None:
+        self.fold, self._private = fold, fold.aggregator.private_rule
+        self._gathers = any(fold.holds)
+
+    def first_state(self) -> Any:
+        state = as_tensors(self.fold.aggregator.initialize())
+        return self._with_ledger(state, with_open_length(accounting.empty_ledger()))
+
+    def aggregate(self, state: Any, sent: Any) -> Any:
+        """From the state at the server and `Sent` at the clients to what `finish` takes."""
+        computation = tff.tensorflow.computation
+        accumulate: Callable[[Any, Any], Any]
+        if self._gathers:
+            zero = computation(self._no_clients)()
+            accumulate, merge = self._gather, _merge_levels
+        else:
+            # TFF evaluates the zero apart from the server, so the clients bring the rule's state.
+            shared = tff.federated_map(computation(lambda s: self._rule_state(s)), state)
+            sent = tff.federated_zip((sent, tff.federated_broadcast(shared)))
+            zero = computation(self._no_sums)()
+            accumulate, merge = self._add, self._merge_sums
+        kind = zero.type_signature
+        return tff.federated_aggregate(
+            sent,
+            zero,
+            computation(lambda a, b: accumulate(a, b), kind, sent.type_signature.member),
+            computation(lambda a, b: merge(a, b), kind, kind),
+            computation(lambda result: result, kind),
+        )
+
+    def finish(self, state: Any, aggregated: Any, inputs: Inputs) -> Finished:
+        """Inside a TensorFlow computation. `inputs` lacks only the aggregator's part."""
+        fold, old = self.fold, self._rule_state(state)
+        inputs, ledger = inputs._replace(aggregator_state=old), None
+        if self._private:
+            done = tf.reduce_sum(state["privacy"][:, accounting.ROUNDS])
+            leaves = len(fold.layout.trainable)
+            inputs = inputs._replace(keys=keys.draw_keys(self._private, leaves, done))
+            ledger = accounting.charged(state["privacy"], self._private, 1.0, OPS)
+            ledger = with_open_length(ledger)
+        if self._gathers:
+            # One row of weight zero keeps every operation defined when no client reports.
+            nobody = nests.map_leaves(lambda x: tf.zeros((1, *x.shape[1:]), x.dtype), aggregated[0])
+            partial, dropped = self._fold(old, None, _joined(*aggregated[::-1], nobody))
+        else:
+            partial, dropped = aggregated
+        outcome = fold.finish(inputs, partial)
+        counts = outcome.finite & (outcome.clients >= fold.aggregator.min_clients)
+        measurements = {
+            name: value.positions[value.chosen] if isinstance(value, Selection) else value
+            for name, value in outcome.measurements.items()
+        }
+        measurements |= {"skipped": ~counts} | ({} if self._private else {"dropped": dropped})
+        new = either(counts, as_tensors(outcome.aggregator_state), old)
+        return Finished(outcome, counts, self._with_ledger(new, ledger), as_tensors(measurements))
+
+    def _fold(self, state: Any, partial: Any, sent: Sent) -> tuple[Any, Array]:
+        """The partial result with these stacked clients, and how many of them were not finite."""
+        weights = sent.weight
+        is_valid = OPS.all(OPS.isfinite(weights) & (weights >= 0))
+        weights = OPS.guarded(weights, is_valid, "a client's weight is negative or not finite")
+        chunk = Chunk(sent.trainable, sent.statistics, weights, OPS.positions(weights))
+        partial, sound = self.fold.add(Inputs(None, None, state), partial, chunk, stacked=True)
+        return partial, count(OPS, (weights > 0) & ~sound)
+
+    def _no_sums(self) -> Any:
+        start = self.fold.start(Inputs(None, None, as_tensors(self.fold.aggregator.initialize())))
+        return start, OPS.cast(0, dtypes.INT32)
+
+    def _add(self, sums: Any, client: tuple[Sent, Any]) -> Any:
+        partial, dropped = self._fold(client[1], sums[0], _as_row(client[0]))
+        return partial, sums[1] + dropped
+
+    def _merge_sums(self, left: Any, right: Any) -> Any:
+        return self.fold.merge(left[0], right[0]), left[1] + right[1]
+
+    def _no_clients(self) -> list[Sent]:
+        leaves = [
+            no_rows(shape, dtype) for dtype, shape in OPS.working_specs(self.fold.layout.specs)
+        ]
+        return [Sent(*self.fold.layout.split(leaves), no_rows((), self.fold.dtype))] * (
+            len(_LEVEL_SIZES) + 1
+        )
+
+    def _gather(self, levels: list[Sent], client: Sent) -> list[Sent]:
+        levels, empty = [_joined(levels[0], _as_row(client)), *levels[1:]], self._no_clients()[0]
+        for index, size in enumerate(_LEVEL_SIZES):
+            lower, upper = levels[index : index + 2]
+            levels[index : index + 2] = tf.cond(
+                tf.shape(lower.weight)[0] >= size,
+                lambda lower=lower, upper=upper: (empty, _joined(upper, lower)),
+                lambda lower=lower, upper=upper: (lower, upper),
+            )
+        return levels
+
+    def _rule_state(self, state: Any) -> Any:
+        return state["rule"] if self._private else state
+
+    def _with_ledger(self, state: Any, ledger: Array) -> Any:
+        return collections.OrderedDict(privacy=ledger, rule=state) if self._private else state
+
+
+def either(condition: Array, new: Any, old: Any) -> Any:
+    """`new` if the condition holds, else the values of `old` in the containers of `new`."""
+    found, structure = nests.flatten(new)
+    if not found:
+        return new
+    return structure.unflatten(tf.cond(condition, lambda: found, lambda: nests.leaves_of(old)))
+
+
+def _as_row(sent: Sent) -> Sent:
+    return nests.map_leaves(lambda leaf: leaf[np.newaxis], sent)
+
+
+def _joined(*parts: Sent) -> Sent:
+    return nests.map_leaves(lambda *leaves: tf.concat(leaves, 0), *parts)
+
+
+def _merge_levels(left: list[Sent], right: list[Sent]) -> list[Sent]:
+    """The highest level holds the earliest clients."""
+    return [*right[:-1], _joined(*left[::-1], right[-1])]

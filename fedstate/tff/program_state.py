@@ -1,0 +1,73 @@
+"""TFF's program state in our checkpoints."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import numpy as np
+import tensorflow_federated as tff
+
+from fedstate.checkpoint import files
+from fedstate.checkpoint.folder import Folder
+from fedstate.state import nests
+from fedstate.state.validation import Template, WeightMismatchError
+
+
+class ProgramStateManager(tff.program.ProgramStateManager):
+    """Keeps versions as `fs.checkpoint.Manager` keeps rounds, with the same arguments."""
+
+    def __init__(self, directory: files.Path, keep: int | None = 3) -> None:
+        self._folder = Folder(directory, keep)
+
+    async def get_versions(self) -> list[int] | None:
+        return self._folder.rounds() or None
+
+    async def save(self, program_state: Any, version: int) -> None:
+        found, names, _ = _named_leaves(program_state)
+        found = [leaf.to_bytes() if _is_serializable(leaf) else leaf for leaf in found]
+        by_name = dict(zip(names, await tff.program.materialize_value(found), strict=True))
+        try:
+            await asyncio.to_thread(self._folder.save, version, by_name)
+        except FileExistsError as error:
+            directory = str(self._folder.directory)
+            raise tff.program.ProgramStateExistsError(version=version, path=directory) from error
+
+    async def load(self, version: int, structure: Any) -> Any:
+        if version not in self._folder.rounds():
+            raise tff.program.ProgramStateNotFoundError(version)
+        saved, _ = await asyncio.to_thread(files.read, self._folder.path(version))
+        return _restored(saved, structure)
+
+    async def load_latest(self, structure: Any) -> tuple[Any, int]:
+        """The newest sound version and its number, or `(None, 0)`."""
+        found = await asyncio.to_thread(self._folder.resume)
+        return (None, 0) if found is None else (_restored(found.value, structure), found.round_num)
+
+    def close(self) -> None:
+        """Lets another process write to the folder."""
+        self._folder.close()
+
+
+def _is_serializable(value: Any) -> bool:
+    return (
+        hasattr(value, "to_bytes") and hasattr(value, "from_bytes") and not isinstance(value, int)
+    )
+
+
+def _named_leaves(nest: Any) -> tuple[list[Any], list[str], Any]:
+    """None counts as a leaf: TFF's programs put it where a value will be."""
+    found, structure = nests.flatten(nest, lambda x: x is None or _is_serializable(x))
+    return found, Template(structure.unflatten([np.zeros(())] * len(found))).paths, structure
+
+
+def _restored(saved: dict[str, Any], like: Any) -> Any:
+    """As in TFF, `like` gives only the containers, and the classes that decode themselves."""
+    found, names, structure = _named_leaves(like)
+    if set(names) != set(saved):
+        different = sorted(set(names) ^ set(saved))
+        raise WeightMismatchError(f"the saved state and the structure differ in {different[:5]}")
+    return structure.unflatten(
+        type(leaf).from_bytes(saved[name]) if _is_serializable(leaf) else saved[name]
+        for leaf, name in zip(found, names, strict=True)
+    )

@@ -1,0 +1,185 @@
+import numpy as np
+import pytest
+from support import assert_close, assert_identical
+
+pytest.importorskip("flwr", reason="the tensorflow environment runs these")
+
+from flwr import app
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+from flwr.supercore.task_identity import TaskIdentity
+
+import fedstate as fs
+from fedstate import aggregators as a
+from fedstate.flower import Strategy
+from fedstate.flower.records import record_of, views_of
+
+FIRST = {
+    "conv.weight": np.zeros((2, 1, 3, 3), "f4"),
+    "bn.weight": np.ones(2, "f4"),
+    "bn.running_var": np.full(2, 0.05, "f4"),
+    "bn.num_batches_tracked": np.array(2**40),
+}
+BUFFERS = ["bn.running_var", "bn.num_batches_tracked"]
+ADAM = fs.Server(optimizer=fs.optimizers.adam(0.1))
+
+
+def record(arrays):
+    return app.ArrayRecord({key: app.Array(np.asarray(value)) for key, value in arrays.items()})
+
+
+def arrays_of(found):
+    return {key: array.numpy() for key, array in found.items()}
+
+
+class InProcess(Grid):
+    """Carries real messages to a real `ClientApp` on each node. `spoil` edits a node's reply."""
+
+    run = None
+    create_message = push_messages = pull_messages = set_run = get_nodes = None
+
+    def __init__(self, nodes=3, spoil=lambda node, content: None):
+        self.nodes, self.rounds, self.client = range(11, 11 + nodes), [], ClientApp()
+
+        @self.client.train()
+        def train(message, context):
+            rank = context.node_id - 10
+            self.rounds.append(message.content["config"]["server-round"])
+            old = arrays_of(message.content["arrays"])
+            new = {
+                key: np.asfortranarray(x + rank).reshape(x.shape)
+                for key, x in reversed(old.items())
+            }
+            new["bn.running_var"] = np.full(2, 0.04, "f4")
+            metrics = app.MetricRecord({"num-examples": rank, "loss": float(rank)})
+            content = app.RecordDict({"arrays": record(new), "metrics": metrics})
+            return app.Message(spoil(context.node_id, content) or content, reply_to=message)
+
+    def get_node_ids(self):
+        return list(self.nodes)
+
+    def send_and_receive(self, messages, *, timeout=None):
+        for message in sorted(messages, key=lambda m: m.metadata.dst_node_id):
+            node = message.metadata.dst_node_id
+            yield self.client(message, app.Context(1, node, {}, app.RecordDict(), {}))
+
+
+@pytest.fixture(autouse=True)
+def identity(monkeypatch):
+    for name in ("_run_id", "_node_id", "_task_id"):
+        monkeypatch.setattr(TaskIdentity, name, 1)
+
+
+def start(strategy, rounds=1, grid=None, arrays=FIRST, **options):
+    return strategy.start(grid or InProcess(), record(arrays), rounds, **options)
+
+
+def make(*arguments, **options):
+    return Strategy(*arguments, fraction_evaluate=0, **options)
+
+
+def test_the_default_equals_flowers_fed_avg_and_keeps_keys_and_dtypes():
+    ours, theirs = start(make(), 2), start(FedAvg(fraction_evaluate=0), 2)
+    found, expected = arrays_of(ours.arrays), arrays_of(theirs.arrays)
+    assert [(k, x.dtype, x.shape) for k, x in found.items()] == [
+        (k, x.dtype, x.shape) for k, x in FIRST.items()
+    ]
+    assert found.pop("bn.num_batches_tracked") == 2**40 + 4
+    assert_close(found, {key: expected[key] for key in found})
+    assert ours.train_metrics_clientapp == theirs.train_metrics_clientapp
+
+
+@pytest.mark.parametrize("buffers", [BUFFERS, lambda key: "running" in key])
+def test_buffers_bypass_the_optimizer(buffers):
+    strategy = make(ADAM, buffers)
+    found = arrays_of(start(strategy).arrays)
+    assert_close([found["bn.weight"], found["bn.running_var"]], [np.full(2, 1.1), np.full(2, 0.04)])
+    assert found["bn.num_batches_tracked"] == 2**40 + 2 and strategy.state.round_num == 1
+
+
+def test_non_trainable_is_required_where_it_matters():
+    for server in (ADAM, fs.Server(a.krum(0)), fs.Server(a.clipped(a.mean(), 1))):
+        with pytest.raises(ValueError, match="non_trainable="):
+            Strategy(server)
+    with pytest.raises(ValueError, match=r"lack: \['bn.running_vra'\]"):
+        start(make(ADAM, ["bn.running_vra"]))
+    mask = np.array([-np.inf], "f4")
+    result = start(make(fs.Server(a.median())), arrays={**FIRST, "mask": mask})
+    assert_identical(
+        [result.arrays[k].numpy() for k in ("bn.weight", "mask")], [np.full(2, 3, "f4"), mask]
+    )
+
+
+def raw(data):
+    return app.Array(dtype="float32", shape=(2,), stype="numpy.ndarray", data=data)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda c: c["arrays"].update({"bn.weight": app.Array(np.ones(1, "f4"))}), "shape"),
+        (lambda c: c["arrays"].update({"bn.weight": app.Array(np.ones(2))}), "dtype"),
+        (lambda c: c["arrays"].update({"bn.weight": app.Array(np.full(2, np.nan, "f4"))}), "NaN"),
+        (lambda c: c["arrays"].update({"extra": app.Array(np.ones(1))}), "unexpected ['extra']"),
+        (lambda c: c["arrays"].update({"bn.weight": raw(b"nonsense")}), "NumPy array"),
+        (
+            lambda c: c["arrays"].update({"bn.weight": raw(c["arrays"]["bn.weight"].data[:-4])}),
+            "NumPy array",
+        ),
+        (lambda c: c["metrics"].update({"num-examples": -1}), "weight"),
+        (lambda c: c["metrics"].update({"num-examples": [1]}), "number"),
+        (lambda c: c["metrics"].clear(), "lack"),
+        (lambda c: c.clear(), "one ArrayRecord"),
+        (lambda c: app.Error(1, "out of battery"), "out of battery"),
+    ],
+)
+def test_a_bad_reply_is_dropped_and_logged(spoil, reason, caplog):
+    strategy = make()
+    result = start(strategy, grid=InProcess(spoil=lambda node, c: spoil(c) if node == 13 else None))
+    assert_close(result.arrays["bn.weight"].numpy(), np.full(2, 1 + 5 / 3))
+    assert result.train_metrics_clientapp[1]["loss"] == pytest.approx(5 / 3)
+    assert list(strategy.report.dropped) == [13] and reason in strategy.report.dropped[13]
+    assert "dropped client 13" in caplog.text
+
+
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
+    expected, grid, seen = start(make(ADAM, BUFFERS), 5), InProcess(), []
+    start(make(ADAM, BUFFERS, checkpoint_dir=tmp_path), 2)
+    strategy = make(ADAM, BUFFERS, checkpoint_dir=tmp_path)
+    result = start(strategy, 5, grid, evaluate_fn=lambda number, arrays: seen.append(number))
+    assert sorted(set(grid.rounds)) == list(result.train_metrics_clientapp) == [3, 4, 5]
+    assert seen == [2, 3, 4, 5] and strategy.state.round_num == 5
+    for found in (result, start(strategy, 5)):
+        assert_identical(arrays_of(found.arrays), arrays_of(expected.arrays))
+    with pytest.raises(ValueError, match="another rule"):
+        start(make(checkpoint_dir=tmp_path), 9)
+    with pytest.raises(fs.WeightMismatchError, match="does not fit the arrays"):
+        start(make(ADAM, (), checkpoint_dir=tmp_path), 9)
+
+
+def test_a_private_run_hands_flower_no_exact_metrics():
+    strategy = make(fs.Server(a.private_mean(1, 1, 3)), BUFFERS)
+    result = start(strategy, 2)
+    assert result.train_metrics_clientapp == {}
+    assert_identical(result.arrays["bn.running_var"].numpy(), FIRST["bn.running_var"])
+    assert strategy.state.delta_aggregate_state["privacy"].tolist() == [[1, 1, 0, 2]]
+
+
+def test_arrays_that_the_caller_changed_are_swapped_in():
+    strategy, grid = make(fs.Server(optimizer=fs.optimizers.sgd(0.5)), BUFFERS), InProcess(2)
+    arrays = start(strategy, grid=grid).arrays
+    arrays["bn.weight"] = app.Array(np.full(2, 100, "f4"))
+    replies = grid.send_and_receive(strategy.configure_train(2, arrays, app.ConfigRecord(), grid))
+    arrays, _ = strategy.aggregate_train(2, replies)
+    assert_close(arrays["bn.weight"].numpy(), np.full(2, 100 + 5 / 6))
+
+
+def test_records_are_read_in_place_and_written_as_flower_writes_them():
+    arrays = {**FIRST, "empty": np.zeros((0, 2)), "flags": np.array([True])}
+    theirs = record(arrays)
+    assert {k: x.data for k, x in record_of(arrays).items()} == {
+        k: x.data for k, x in theirs.items()
+    }
+    view = views_of(theirs)["conv.weight"]
+    assert np.shares_memory(view, np.frombuffer(theirs["conv.weight"].data, "u1"))
