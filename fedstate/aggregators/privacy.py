@@ -76,11 +76,9 @@ class PrivateMean(Aggregator):
         """`Context.keys`, to be drawn outside any compiled function."""
         return self.random_words(4 * (leaves + 1), 0, round_num).view(np.int32).reshape(-1, 4)
 
-    def draw_cohort(self, population: int, rate: float, round_num: int) -> np.ndarray:
-        """A Poisson sample: each client takes part with probability `rate`, independently."""
-        generator = np.random.default_rng(self.random_words(8, 1, round_num))
-        size = generator.binomial(population, rate)
-        return generator.choice(population, size, replace=False)
+    def draw_secret(self, round_num: int) -> np.ndarray:
+        """The seed of a round's Poisson sample."""
+        return self.random_words(8, 1, round_num)
 
     def initialize(self) -> Any:
         return norms.first_state(self.clip_norm) or ()

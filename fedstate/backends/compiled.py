@@ -79,6 +79,18 @@ class CompiledBackend(Backend):
     ) -> tuple[list[Array], T]:
         """Dense gradients of the function's first result, and its second result."""
 
+    @abc.abstractmethod
+    def accumulate(
+        self, step: Callable[[T, Any], T], start: T, rows: Any, reverse: bool = False
+    ) -> T:
+        """Carries a value through `step` with each row, and stacks what it is after each."""
+
+    @abc.abstractmethod
+    def with_gradient(
+        self, forward: Callable[[Any], tuple[T, Any]], backward: Callable[[Any, T], Any]
+    ) -> Callable[[Any], T]:
+        """The first result of `forward`, with the gradients that `backward` finds from its second."""
+
     # Primitives.
 
     def deltas(

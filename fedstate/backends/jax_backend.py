@@ -117,6 +117,20 @@ class JaxBackend(CompiledBackend):
     def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
         return jax.lax.switch(index, branches)
 
+    def accumulate(
+        self, step: Callable[[T, Any], T], start: T, rows: Any, reverse: bool = False
+    ) -> T:
+        return jax.lax.scan(lambda last, row: (step(last, row),) * 2, start, rows, reverse=reverse)[
+            1
+        ]
+
+    def with_gradient(
+        self, forward: Callable[[Any], tuple[T, Any]], backward: Callable[[Any, T], Any]
+    ) -> Callable[[Any], T]:
+        function = jax.custom_vjp(lambda arguments: forward(arguments)[0])
+        function.defvjp(forward, lambda saved, gradients: (backward(saved, gradients),))
+        return function
+
     def gradient(
         self, function: Callable[[list[Array]], tuple[Array, T]], weights: list[Array]
     ) -> tuple[list[Array], T]:

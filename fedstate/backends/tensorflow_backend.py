@@ -120,6 +120,29 @@ class TensorFlowBackend(CompiledBackend):
     def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
         return tf.switch_case(index, list(branches))
 
+    def accumulate(
+        self, step: Callable[[T, Any], T], start: T, rows: Any, reverse: bool = False
+    ) -> T:
+        return tf.scan(step, rows, start, parallel_iterations=1, reverse=reverse)
+
+    def with_gradient(
+        self, forward: Callable[[Any], tuple[T, Any]], backward: Callable[[Any, T], Any]
+    ) -> Callable[[Any], T]:
+        def function(arguments: Any) -> T:
+            @tf.custom_gradient
+            def on_leaves(*leaves: Array) -> tuple[T, Any]:
+                results, saved = forward(tf.nest.pack_sequence_as(arguments, leaves))
+
+                def of_leaves(*gradients: Array) -> list[Array]:
+                    dense: Any = list(map(tf.convert_to_tensor, gradients))
+                    return tf.nest.flatten(backward(saved, dense))
+
+                return results, of_leaves
+
+            return on_leaves(*tf.nest.flatten(arguments))
+
+        return function
+
     def gradient(
         self, function: Callable[[list[Array]], tuple[Array, T]], weights: list[Array]
     ) -> tuple[list[Array], T]:

@@ -38,11 +38,11 @@ def read(source: Any, owner: str, rows: int | None = None) -> Examples:
             f"found {type(source).__name__}"
         )
     x, y, sample_weight = (*source, None)[:3]
-    y = _arrays(y, f"y of {owner}", rows)
+    y = read_arrays(y, f"y of {owner}", rows)
     rows = len(nests.leaves_of(y)[0]) if rows is None else rows
     if sample_weight is not None:
-        sample_weight = _arrays(sample_weight, f"sample_weight of {owner}", rows)
-    examples = Examples(_arrays(x, f"x of {owner}", rows), y, sample_weight)
+        sample_weight = read_arrays(sample_weight, f"sample_weight of {owner}", rows)
+    examples = Examples(read_arrays(x, f"x of {owner}", rows), y, sample_weight)
     for name, part in examples._asdict().items():
         for array in nests.leaves_of(part):
             if len(array) != rows:
@@ -83,11 +83,12 @@ def check_alike(examples: Examples, first: Examples, owner: str) -> None:
         )
 
 
-def _arrays(value: Any, name: str, rows: int | None) -> Any:
+def read_arrays(value: Any, name: str, rows: int | None = None) -> Any:
+    """An array, or a dict or list of them. `rows` tells a list of rows from a list of inputs."""
     if isinstance(value, Mapping) and value:
-        return {key: _arrays(part, f"{name}[{key!r}]", rows) for key, part in value.items()}
+        return {key: read_arrays(part, f"{name}[{key!r}]", rows) for key, part in value.items()}
     if isinstance(value, (list, tuple)) and value and _are_columns(value, rows):
-        return [_arrays(part, f"{name}[{index}]", rows) for index, part in enumerate(value)]
+        return [read_arrays(part, f"{name}[{index}]", rows) for index, part in enumerate(value)]
     try:
         array = value if isinstance(value, np.memmap) else np.asarray(value)
         if array.dtype.kind == "O" and array.ndim and not _is_text(array):

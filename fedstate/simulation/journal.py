@@ -20,17 +20,22 @@ class Journal:
         state: Where the run starts, unless the folder has a later round.
         folder: The checkpoints, if there are to be any.
         identity: Digests that must equal those of the checkpoints there.
+        writes: False in all but one of the processes that share the folder.
     """
 
     def __init__(
-        self, state: ServerState, folder: Folder | None, identity: Mapping[str, str]
+        self,
+        state: ServerState,
+        folder: Folder | None,
+        identity: Mapping[str, str],
+        writes: bool = True,
     ) -> None:
         self._folder, self._identity = folder, dict(identity)
         self._rows: list[dict[str, Any]] = []
         self._lines: list[bytes] = []
         # One assignment ends a round, so that a Ctrl-C finds either this round or the last.
         self._last = state, 0
-        self._saved_round = 0
+        self._saved_round, self._writes = 0, writes
 
     @property
     def state(self) -> ServerState:
@@ -55,7 +60,8 @@ class Journal:
         """
         if self._folder is None:
             return
-        self._folder.claim()
+        if self._writes:
+            self._folder.claim()
         if (found := self._folder.resume()) is None:
             return
         notes = found.notes or {}
@@ -91,7 +97,7 @@ class Journal:
         """Makes the last finished round durable, unless it is."""
         state, rows = self._last
         round_num = int(state.round_num)
-        if self._folder is None or round_num <= self._saved_round:
+        if self._folder is None or not self._writes or round_num <= self._saved_round:
             return
         if not self._folder.has_written(round_num):
             notes = {"identity": self._identity, "history": b"\n".join(self._lines[:rows])}

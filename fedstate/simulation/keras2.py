@@ -28,9 +28,10 @@ class Keras2Learner(Learner):
         totals: list[Array],
         batch: Batch,
         loss_scale: Array = 1.0,
+        training: bool = True,
     ) -> tuple[list[Array], Step]:
         with tf.GradientTape() as tape:
-            step = self._step(trainable, non_trainable, totals, batch, training=True)
+            step = self._step(trainable, non_trainable, totals, batch, training)
             scaled = step.loss * tf.cast(loss_scale, step.loss.dtype)
         return dense_gradients(tape, scaled, self.variables.trainable), step
 

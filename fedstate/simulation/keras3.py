@@ -13,6 +13,7 @@ from keras.src.random import seed_generator
 
 from fedstate.backends import Array
 from fedstate.backends.base import T
+from fedstate.simulation import recurrence
 from fedstate.simulation.examples import Examples
 from fedstate.simulation.learner import Batch, Learner, Step, replaced
 from fedstate.state import nests
@@ -24,13 +25,12 @@ class Keras3Learner(Learner):
     _rewrites: Sequence[tuple[Any, str, Any]] = ()
     _converts_convolutions = False
 
-    def adapt(self, vectorized: bool, in_cpu_loop: bool) -> None:
-        self._converts_convolutions = self.ops.name == "jax" and in_cpu_loop and not vectorized
-        if vectorized:
-            # cuDNN's cells cannot be vectorised.
-            self._rewrites = [
-                (x, "use_cudnn", False) for x in self.layers if hasattr(x, "use_cudnn")
-            ]
+    def adapt_to_xla(self, vectorized: bool, on_cpu: bool) -> None:
+        self._converts_convolutions = self.ops.name == "jax" and on_cpu and not vectorized
+        # cuDNN's cells are faster than any loop for one client, but cannot be vectorised.
+        if vectorized or on_cpu:
+            plain = [(x, "use_cudnn", False) for x in self.layers if hasattr(x, "use_cudnn")]
+            self._rewrites = plain + recurrence.rewrites(self.ops, self.layers)
 
     def gradients(
         self,
@@ -39,9 +39,10 @@ class Keras3Learner(Learner):
         totals: list[Array],
         batch: Batch,
         loss_scale: Array = 1.0,
+        training: bool = True,
     ) -> tuple[list[Array], Step]:
         def loss(weights: list[Array]) -> tuple[Array, Step]:
-            step = self._step(weights, non_trainable, totals, batch, training=True)
+            step = self._step(weights, non_trainable, totals, batch, training)
             return step.loss * self.ops.cast(loss_scale, self.ops.dtype(step.loss)), step
 
         return self._in_loop(lambda: self.ops.gradient(loss, trainable))
@@ -95,7 +96,10 @@ class Keras3Learner(Learner):
                 masking.set_keras_mask(
                     output, self._masked(batch.present, output, masking.get_keras_mask(output))
                 )
-        with keras.StatelessScope(list(zip(self.counters, totals, strict=True))) as scope:
+        # Keras also tracks each output's loss. As constants, those variables tie us to no device.
+        unread = [v for metric in self._loss.metrics for v in metric.variables]
+        mapping = [*zip(self.counters, totals, strict=True), *((v, 0.0) for v in unread)]
+        with keras.StatelessScope(mapping) as scope:
             loss = self.loss_of(batch.examples, predictions, extra)
             self.measure(batch.examples, predictions, batch.present)
         updated = [

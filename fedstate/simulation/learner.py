@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import importlib
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedstate.backends import Array, dtypes
+from fedstate.backends.base import T
 from fedstate.backends.compiled import CompiledBackend
 from fedstate.simulation.examples import Examples
 from fedstate.state import nests
@@ -102,8 +102,9 @@ class Learner(abc.ABC):
         totals: list[Array],
         batch: Batch,
         loss_scale: Array = 1.0,
+        training: bool = True,
     ) -> tuple[list[Array], Step]:
-        """A training step's gradients, of the loss times `loss_scale`."""
+        """A step's gradients, of the loss times `loss_scale`."""
 
     @abc.abstractmethod
     def evaluate(
@@ -119,8 +120,8 @@ class Learner(abc.ABC):
     def _inspect(self, sample: Examples) -> tuple[Any, int]:
         """Sets `changing`, and returns `outputs` and `bytes_per_row`."""
 
-    def adapt(self, vectorized: bool, in_cpu_loop: bool) -> None:  # noqa: B027
-        """Chooses how layers are traced, once the plan is known."""
+    def adapt_to_xla(self, vectorized: bool, on_cpu: bool) -> None:  # noqa: B027
+        """From now on, traces layers in the forms that XLA runs fastest."""
 
     def in_use(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds every use of the functions above."""
@@ -130,27 +131,8 @@ class Learner(abc.ABC):
         return [self.ops.full(v.shape, 0, self.ops.dtype(v)) for v in self.counters]
 
     def prepared(self, examples: Examples) -> Examples:
-        """The rows in dtypes that the device holds, with floats narrowed as in `Model.fit`."""
-        is_double = "float64" in (self.keras.backend.floatx(), self.model.compute_dtype)
-        has_64_bits = self.ops.working_dtype(dtypes.FLOAT64) == dtypes.FLOAT64
-
-        def convert(array: np.ndarray) -> np.ndarray:
-            dtype = array.dtype.newbyteorder("=")
-            if dtype.kind in "SUO":
-                if self.ops.name != "tensorflow":
-                    raise TypeError("JAX cannot hold text: encode features and labels as numbers")
-                return array.astype(object)
-            if dtype.kind == "f" and dtype.itemsize > 4:
-                dtype = dtypes.FLOAT64 if is_double and has_64_bits else dtypes.FLOAT32
-            elif dtypes.is_integer(dtype) and dtype.itemsize > 4 and not has_64_bits:
-                dtype = dtypes.INT32
-                if array.size and not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
-                    raise ValueError("the data has integers beyond 32 bits: set jax_enable_x64")
-            return np.asarray(array, dtype)
-
         weights = nests.map_leaves(lambda w: np.asarray(w, np.float64), examples.sample_weight)
-        converted: Examples = nests.map_leaves(convert, examples._replace(sample_weight=weights))
-        return converted
+        return for_device(self.ops, self.model, examples._replace(sample_weight=weights))
 
     def loss_of(self, examples: Examples, predictions: Any, extra: Sequence[Array] = ()) -> Array:
         """The compiled loss plus the model's own, such as its regularisers."""
@@ -198,13 +180,26 @@ class Learner(abc.ABC):
         return head
 
 
-def keras_of(model: Any) -> Any:
-    """The package that made the model: `keras`, or Keras 2 as `tf_keras`."""
-    for kind in type(model).__mro__:
-        package = kind.__module__.partition(".")[0]
-        if kind.__name__ == "Model" and package in ("keras", "tf_keras"):
-            return importlib.import_module(package)
-    raise TypeError(f"model must be a keras.Model, found {type(model).__name__}")
+def for_device(ops: CompiledBackend, model: Any, nest: T) -> T:
+    """NumPy arrays in dtypes that the device holds, with floats narrowed as in `Model.fit`."""
+    has_64_bits = ops.working_dtype(dtypes.FLOAT64) == dtypes.FLOAT64
+    is_double = has_64_bits and any(x.compute_dtype == "float64" for x in (model, *model.layers))
+
+    def convert(array: np.ndarray) -> np.ndarray:
+        dtype = array.dtype.newbyteorder("=")
+        if dtype.kind in "SUO":
+            if ops.name != "tensorflow":
+                raise TypeError("JAX cannot hold text: encode features and labels as numbers")
+            return array.astype(object)
+        if dtype.kind == "f" and dtype.itemsize > 4:
+            dtype = dtypes.FLOAT64 if is_double else dtypes.FLOAT32
+        elif dtypes.is_integer(dtype) and dtype.itemsize > 4 and not has_64_bits:
+            dtype = dtypes.INT32
+            if array.size and not -(2**31) <= int(array.min()) <= int(array.max()) < 2**31:
+                raise ValueError("the data has integers beyond 32 bits: set jax_enable_x64")
+        return np.asarray(array, dtype)
+
+    return nests.map_leaves(convert, nest)
 
 
 @contextlib.contextmanager

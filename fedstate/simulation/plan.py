@@ -6,9 +6,10 @@ import math
 from typing import Any, Literal
 
 import attrs
+import numpy as np
 
 from fedstate.backends import threads
-from fedstate.backends.compiled import CompiledBackend
+from fedstate.backends.cluster import Cluster
 from fedstate.settings import checked, whole
 from fedstate.simulation.learner import Learner
 from fedstate.simulation.schedule import Schedule
@@ -67,22 +68,6 @@ class Plan:
         return "\n".join([f"Plan: {self.backend} on {self.device}", *rows])
 
 
-def find_device(ops: CompiledBackend, wanted: Any) -> Any:
-    """The framework's device for None, "cpu", "gpu", "tpu", "gpu:1" or a device of its own."""
-    if wanted is None:
-        return next(found for kind in ("tpu", "gpu", "cpu") for found in ops.devices(kind))
-    if hasattr(wanted, "platform") and ops.name == "jax":
-        return wanted
-    name = str(getattr(wanted, "name", wanted)).lower().rpartition("/")[2].removeprefix("device:")
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "gpu", "tpu") or not (index or "0").isdigit():
-        raise ValueError(f"device must be 'cpu', 'gpu' or 'tpu', or such as 'gpu:1': {wanted!r}")
-    found = ops.devices(kind)
-    if int(index or 0) >= len(found):
-        raise ValueError(f"device {wanted!r} is missing: {ops.name} finds {len(found)} of its kind")
-    return found[int(index or 0)]
-
-
 def make_plan(
     wanted: Plan,
     learner: Learner,
@@ -90,6 +75,7 @@ def make_plan(
     schedule: Schedule,
     cohort: int,
     device: Any,
+    cluster: Cluster | None,
     needs_host: bool,
 ) -> Plan:
     """Fills in the fields that `wanted` leaves open, and refuses those that cannot work."""
@@ -134,6 +120,7 @@ def make_plan(
     )
     workers = choose(
         "workers",
+        (cluster, 1, "each device runs one chunk at a time"),
         (not on_cpu, 1, "the device runs one chunk at a time"),
         (not learner.is_pure or compile_ == "none", 1, "the model is in use by one client"),
         (model_bytes * cohort * schedule.mean_steps < _THREADED_WORK, 1, "a round is little work"),
@@ -142,6 +129,7 @@ def make_plan(
     aggregate = choose(
         "aggregate",
         (needs_host, "host", "the round calls your NumPy function"),
+        (cluster, "device", "devices exchange partial results, not clients"),
         (on_cpu, "host", "NumPy reads the trained weights in place, faster than XLA on a CPU"),
         (True, "device", "the trained weights never leave the device"),
     )
@@ -153,16 +141,24 @@ def make_plan(
         memory = ops.free_memory(device) or _ASSUMED_MEMORY
         # In powers of two, so that what else is on the device seldom changes the plan.
         fitting, limit = 2 ** (memory.bit_length() - 2) // needs, "half the device's free memory"
-    chunks = workers * math.ceil(cohort / workers / min(max(fitting, 1), _MOST_CLIENTS))
+    width = cluster.size if cluster else workers
+    chunks = width * math.ceil(cohort / width / min(max(fitting, 1), _MOST_CLIENTS))
     chunk_size = choose(
         "chunk_size",
-        (chunks == workers, math.ceil(cohort / chunks), "the cohort over the workers"),
+        (chunks == width, math.ceil(cohort / chunks), f"the cohort in {width} equal parts"),
         (True, math.ceil(cohort / chunks), f"at most {_MOST_CLIENTS} clients and {limit}"),
     )
+    if cluster:
+        chunk_size = int(cluster.agree([np.array(chunk_size)])[0])
     for is_impossible, why in (
         (is_jax and compile_ == "graph", "compile='graph' is for TensorFlow"),
         (not learner.is_pure and (vectorize or workers > 1), "Keras 2 trains clients one by one"),
         (traits.mixes_rows and short_batches == "masked", f"{traits.mixes_rows} cannot be masked"),
+        (cluster and not learner.is_pure, "Keras 2 trains on one device"),
+        (
+            cluster and (workers > 1 or compile_ == "none"),
+            "several devices share one compiled call",
+        ),
         (needs_host and aggregate == "device", "a NumPy function needs aggregate='host'"),
         (vectorize and not has_one_shape, "clients side by side need short_batches='masked'"),
     ):
@@ -176,6 +172,6 @@ def make_plan(
         short_batches=short_batches,
         aggregate=aggregate,
         backend=ops.name,
-        device=str(device),
+        device=f"{cluster.size} devices, from {device}" if cluster else str(device),
         reasons=reasons,
     )

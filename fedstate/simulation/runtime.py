@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
+from fedstate.backends.cluster import Cluster
 from fedstate.simulation.examples import Examples
 from fedstate.simulation.learner import Learner
 from fedstate.simulation.plan import Plan
@@ -24,12 +26,42 @@ class Runtime:
     learner: Learner
     plan: Plan
     device: Any
+    cluster: Cluster | None
 
     def compile(self, function: Callable[..., T], calls_model: bool) -> Callable[..., T]:
         """Where the model cannot run under XLA, the arithmetic around it still does."""
         if self.plan.compile == "none":
             return function
         return self.learner.ops.compile(function, xla=self.plan.compile == "xla" or not calls_model)
+
+    def compile_job(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """`function(shared, job)`, for `each`."""
+        if self.cluster is None:
+            return self.compile(function, calls_model=True)
+        return self.cluster.spread(function, xla=self.plan.compile == "xla")
+
+    def each(
+        self,
+        compiled: Callable[[Any, Any], Any],
+        shared: Any,
+        makers: Iterator[Callable[[], Any]],
+        then: Callable[[Any], T],
+    ) -> Iterator[T]:
+        """`then` of each chunk's result, in the chunks' order, whichever process trained it."""
+        if self.cluster is None:
+            yield from self.in_order(lambda make: then(compiled(shared, make())), makers)
+            return
+        shared = self.cluster.replicate(shared)
+        while wave := [make() for make in itertools.islice(makers, len(self.cluster.places))]:
+            yield from map(then, compiled(shared, wave))
+
+    def agree(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The first process's arrays."""
+        return self.cluster.agree(arrays) if self.cluster else list(arrays)
+
+    @property
+    def is_first_process(self) -> bool:
+        return self.cluster is None or 0 in self.cluster.places
 
     def place(self, nest: Any) -> Any:
         return nests.map_leaves(lambda array: self.learner.ops.place(array, self.device), nest)

@@ -1,4 +1,4 @@
-"""Who trains on which rows, in what order. It is NumPy on the host, so all plans agree."""
+"""Which rows each step takes. It is NumPy on the host, so all plans agree."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
 from fedstate.state import nests
 
-_COHORT_STREAM, _CLIENT_STREAM = range(2)
+COHORT_STREAM, _CLIENT_STREAM = range(2)
 
 
 class Moment(NamedTuple):
@@ -64,21 +64,11 @@ class Schedule:
         self.batch_size = min(client.batch_size or largest, largest)
         self.batch_sizes = batch_sizes(data.sizes, self.batch_size)
         self.has_text = any(array.dtype.kind in "SUO" for array in nests.leaves_of(data.sample))
-        self._active = np.flatnonzero(data.sizes)
-        self.population = len(self._active)
         per_epoch = -(-data.sizes // self.batch_size)
         self._steps = np.minimum(per_epoch * client.epochs, client.max_steps or 2**62)
         epochs, rest = np.divmod(self._steps, np.maximum(per_epoch, 1))
         self._visits = epochs * data.sizes + rest * self.batch_size
-        self.mean_steps = float(self._steps[self._active].mean())
-
-    def cohort(self, moment: Moment, size: int) -> np.ndarray:
-        """`size` different clients, among those that have rows."""
-        rng = moment.generator(_COHORT_STREAM)
-        return self.active(rng.choice(self.population, size, replace=False))
-
-    def active(self, places: np.ndarray) -> np.ndarray:
-        return np.sort(self._active[places])
+        self.mean_steps = float(self._steps[data.sizes > 0].mean())
 
     def chunks(
         self, cohort: np.ndarray, size: int, workers: int, lockstep: bool
@@ -103,11 +93,11 @@ class Schedule:
         return list(map(np.array, chunks))
 
     def lanes(
-        self, moment: Moment, clients: np.ndarray, first_rows: Sequence[int], size: int
+        self, moment: Moment, clients: np.ndarray, first_rows: np.ndarray, size: int, capacity: int
     ) -> tuple[np.ndarray, Lanes]:
         """The order of rows and the lanes of a chunk whose clients begin at `first_rows`."""
         lanes, visits = Lanes.empty(size), self._visits[clients]
-        order = np.zeros(self._capacity(size, int(visits.sum())), np.int32)
+        order = np.zeros(capacity, np.int32)
         lanes.start[: len(clients)] = np.cumsum(visits) - visits
         lanes.rows[: len(clients)] = self._data.sizes[clients]
         lanes.steps[: len(clients)] = self._steps[clients]
@@ -121,12 +111,14 @@ class Schedule:
                 order[start + done : start + done + count] = first_rows[lane] + epoch
         return order, lanes
 
-    def _capacity(self, size: int, needed: int) -> int:
-        """One length for all chunks, or a few where clients are read as they are sampled."""
+    def capacity(self, chunks: Sequence[np.ndarray], size: int) -> int:
+        """A length for `order`: one for all rounds, or a few if clients are read when sampled."""
         most = int(self._most_visits[min(size, len(self._most_visits)) - 1])
         if most >= 2**31:
             raise ValueError("a chunk may visit at most 2**31 rows; set Plan(chunk_size=) lower")
-        return most if self._data.resident is not None else min(most, bucket(needed))
+        if self._data.resident is not None:
+            return most
+        return min(most, bucket(max((int(self._visits[c].sum()) for c in chunks), default=0)))
 
     @functools.cached_property
     def _most_visits(self) -> np.ndarray:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any
 
 import attrs
 import numpy as np
 
 from fedstate import backends
-from fedstate.backends.compiled import CompiledBackend
 from fedstate.checkpoint.files import Path
 from fedstate.checkpoint.folder import Folder
 from fedstate.optimizers import Rate
-from fedstate.server.feeding import valid_weight
 from fedstate.server.fold import Fold
 from fedstate.server.layout import Layout
 from fedstate.server.report import Report
@@ -26,16 +25,21 @@ from fedstate.settings import instance, whole
 from fedstate.simulation import identity
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
+from fedstate.simulation.devices import find_devices
 from fedstate.simulation.evaluation import Evaluator, as_federated
+from fedstate.simulation.frameworks import backend_for, make_learner
 from fedstate.simulation.history import History
+from fedstate.simulation.jobs import Jobs, Planner
 from fedstate.simulation.journal import Journal
-from fedstate.simulation.learner import Learner, Objective, keras_of
-from fedstate.simulation.plan import Plan, find_device, make_plan
+from fedstate.simulation.learner import Learner, Objective
+from fedstate.simulation.plan import Plan, make_plan
 from fedstate.simulation.rounds import Rounds, Start
 from fedstate.simulation.running import Run
 from fedstate.simulation.runtime import Runtime
+from fedstate.simulation.sampling import ClientWeights, Sampler
 from fedstate.simulation.schedule import Moment, Schedule
 from fedstate.simulation.scores import Scorer
+from fedstate.simulation.training import Loops
 from fedstate.simulation.traits import Traits
 from fedstate.state import nests
 from fedstate.state.containers import ModelWeights, ServerState, in_order
@@ -56,7 +60,8 @@ class Simulation:
         clients_per_round: How many are sampled; by default all. Under `private_mean` it is the
             expected size of a secret Poisson sample, by default that rule's `clients_per_round`.
         seed: With the round, it decides the cohort, the order of rows and dropout.
-        device: "cpu", "gpu", "tpu" or such as "gpu:1"; by default the best one.
+        device: "cpu", "gpu", "tpu" or such as "gpu:1"; by default the best one. Several are a
+            list, such as `jax.devices()`, or a `tf.distribute.Strategy`.
         plan: Fields of the plan to set, instead of leaving them to its rules.
         client_weights: `{id: weight}`, or a function of a client's id and number of rows. By
             default a client's weight is its number of rows.
@@ -83,7 +88,7 @@ class Simulation:
         seed: int = 0,
         device: Any = None,
         plan: Plan = _PLAN,
-        client_weights: Mapping[Any, float] | Callable[[Any, int], float] | None = None,
+        client_weights: ClientWeights = None,
         transform_updates: Callable[[list[np.ndarray], list[Any]], Any] | None = None,
     ) -> None:
         self._data = instance("data", data, FederatedData, "fs.FederatedData.from_arrays(...)")
@@ -91,65 +96,49 @@ class Simulation:
         self._server: Server = instance("server", server, Server, "fs.Server()")
         self._seed = whole("seed", seed)
         self.interrupted: tuple[ServerState, History] | None = None
-        self._schedule = Schedule(data, client)
-        self._cohort_size = self._valid_cohort_size(clients_per_round)
-        self._weigh, self._transform = _weigher(client_weights, data), transform_updates
+        self._sampler = Sampler(data, server.aggregator, clients_per_round, client_weights)
+        self._transform, schedule = transform_updates, Schedule(data, client)
         if loss is None:
             raise ValueError("loss must be a Keras loss, or its name")
-        kind, ops = _learner_kind(model)
-        found = find_device(ops, device)
+        ops = backend_for(model)
+        found, cluster = find_devices(ops, device)
         with ops.on(found):
             objective = Objective(loss, loss_weights, metrics, weighted_metrics)
-            learner = kind(ops, keras_of(model), model, objective, data.sample)
+            learner = make_learner(model, objective, data.sample)
         if server.aggregator.private_rule:
             _refuse_batch_norm(learner)
         traits = Traits.of(learner)
         wanted = instance("plan", plan, Plan, "fs.Plan(chunk_size=8)")
         needs_host = server.aggregator.needs_host or transform_updates is not None
-        self.plan = make_plan(
-            wanted, learner, traits, self._schedule, self._cohort_size, found, needs_host
-        )
-        in_cpu_loop = (
-            ops.device_kind(found) == "cpu" and self.plan.compile == "xla" and not traits.is_dense
-        )
-        learner.adapt(bool(self.plan.vectorize), in_cpu_loop)
-        self._runtime = Runtime(learner, self.plan, found)
+        cohort = self._sampler.size
+        self.plan = make_plan(wanted, learner, traits, schedule, cohort, found, cluster, needs_host)
+        if self.plan.compile == "xla" and not traits.is_dense:
+            learner.adapt_to_xla(bool(self.plan.vectorize), ops.device_kind(found) == "cpu")
+        runtime = self._runtime = Runtime(learner, self.plan, found, cluster)
         self._layout = _layout(learner)
         fold_ops = backends.NUMPY if self.plan.aggregate == "host" else ops
         fold = Fold(fold_ops, self._layout, server.aggregator, server.optimizer)
-        self._rounds = Rounds(self._runtime, fold, client, data, self._schedule)
-        self._scorer, self._evaluator = Scorer(self._runtime), Evaluator(self._runtime, traits)
+        self._planner = Planner(runtime, data, schedule, fold.dtype)
+        loops = Loops(learner, self.plan, schedule.batch_sizes)
+        self._rounds = Rounds(runtime, fold, client, data, loops)
+        self._scorer, self._evaluator = Scorer(runtime), Evaluator(runtime, traits)
 
     def initialize(self, weights: ModelWeights | None = None) -> ServerState:
         """The state before the first round, with the model's weights unless others are given."""
         if weights is None:
-            weights = ModelWeights.from_model(self._runtime.learner.model)
+            # Each process has drawn its own random weights.
+            own, structure = nests.flatten(ModelWeights.from_model(self._runtime.learner.model))
+            weights = structure.unflatten(self._runtime.agree(own))
         return self._on_device(self._server.initialize(weights))
 
     def next(
         self, state: ServerState, clients: Iterable[Any] | None = None
     ) -> tuple[ServerState, Report]:
         """Runs one round, on a sampled cohort or on `clients`. `state` stays as it is."""
-        state, server = self._on_device(state), self._server
-        this = Round(state, server.aggregator, server.optimizer, self._layout)
-        cohort, sampling_rate = self._cohort(this.number, clients)
-        weights = self._weigh(cohort)
-        cohort, weights = cohort[weights > 0], weights[weights > 0]
-        ids = [self._data.client_ids[index] for index in cohort]
-        rate = np.asarray(
-            self._client.optimizer.rate_at(this.number), self._runtime.learner.rate_dtype
-        )
-        start = Start(this.inputs, nests.leaves_of(state.model.non_trainable), rate)
-        jobs = self._rounds.jobs(Moment(self._seed, this.number), cohort, weights)
-        with self._runtime.learner.in_use():
-            if (transform := self._transform) is None:
-                result = self._rounds.run(start, jobs, size_is_fixed=sampling_rate == 1)
-            else:
-                result = self._rounds.run_transformed(start, jobs, lambda x: transform(x, [*ids]))
-        state, report = this.conclude(result.fed, ids, {}, sampling_rate)
-        pooled, each = self._scorer(result.totals) if result.totals else ({}, [])
-        by_id = {ids[result.positions[i]]: each[i] for i in np.argsort(result.positions)}
-        return state, attrs.evolve(report, metrics=pooled, client_metrics=by_id)
+        state = self._on_device(state)
+        with ThreadPoolExecutor(1) as reader:
+            ahead = reader if self._data.resident is None else None
+            return self._advance(state, self._jobs(int(state.round_num), clients, ahead))
 
     def varied(
         self,
@@ -202,7 +191,7 @@ class Simulation:
             progress: Whether to show a progress bar; by default, on a terminal or in a notebook.
         """
         private = self._server.aggregator.private_rule
-        evaluate = None
+        evaluate, writes = None, self._runtime.is_first_process
         if eval_data is not None:
             eval_data = as_federated(eval_data)
             evaluate = functools.partial(self.evaluate, data=eval_data)
@@ -210,23 +199,26 @@ class Simulation:
                 # So that data which does not fit is found now, and not many rounds later.
                 self.evaluate(state, tuple(eval_data.sample))
         run = Run(
-            self.next,
+            self._jobs,
+            self._advance,
+            self._runtime.agree,
             evaluate,
             on_round,
             whole("rounds", rounds),
             whole("eval_every", eval_every, 1),
             whole("checkpoint_every", checkpoint_every, 1),
-            log_dir,
-            progress,
+            log_dir if writes else None,
+            progress if writes else False,
             is_private=private is not None,
             evaluation_is_private=eval_data is self._data,
         )
-        rate = self._cohort_size / self._schedule.population
         folder = None if checkpoint_dir is None else Folder(checkpoint_dir, keep_checkpoints)
-        journal = Journal(self._on_device(state), folder, self._identity() if folder else {})
+        journal = Journal(
+            self._on_device(state), folder, self._identity() if folder else {}, writes
+        )
         self.interrupted = None
         with contextlib.closing(folder) if folder else contextlib.nullcontext():
-            journal.resume(self._on_device, private, rate)
+            journal.resume(self._on_device, private, self._sampler.rate)
             try:
                 run.continue_from(journal)
                 journal.save()
@@ -259,6 +251,34 @@ class Simulation:
         ids = (data.client_ids[index] for index in np.flatnonzero(data.sizes))
         return dict(zip(ids, each, strict=True)) if per_client else pooled
 
+    def _jobs(self, round_num: int, clients: Iterable[Any] | None, reader: Executor | None) -> Jobs:
+        moment, sampler = Moment(self._seed, round_num), self._sampler
+        draw = (
+            sampler.sample(moment, self._runtime.agree)
+            if clients is None
+            else sampler.choose(clients)
+        )
+        return self._planner.jobs(moment, draw, reader)
+
+    def _advance(self, state: ServerState, jobs: Jobs) -> tuple[ServerState, Report]:
+        """A round from a state that is on the device."""
+        runtime, server = self._runtime, self._server
+        this = Round(state, server.aggregator, server.optimizer, self._layout)
+        inputs, ids = this.inputs, [self._data.client_ids[index] for index in jobs.draw.clients]
+        if inputs.keys is not None:
+            inputs = inputs._replace(keys=runtime.agree([inputs.keys])[0])
+        rate = np.asarray(self._client.optimizer.rate_at(this.number), runtime.learner.rate_dtype)
+        start = Start(inputs, nests.leaves_of(state.model.non_trainable), rate)
+        with runtime.learner.in_use():
+            if (transform := self._transform) is None:
+                result = self._rounds.run(start, jobs)
+            else:
+                result = self._rounds.run_transformed(start, jobs, lambda x: transform(x, [*ids]))
+        state, report = this.conclude(result.fed, ids, {}, jobs.draw.sampling_rate)
+        pooled, each = self._scorer(result.totals) if result.totals else ({}, [])
+        by_id = {ids[result.positions[i]]: each[i] for i in np.argsort(result.positions)}
+        return state, attrs.evolve(report, metrics=pooled, client_metrics=by_id)
+
     def _on_device(self, state: ServerState) -> ServerState:
         template, learner = model_template(state), self._runtime.learner
         arrays = learner.template.match(in_order(state.model), "the state does not fit the model")
@@ -271,51 +291,11 @@ class Simulation:
             "loss": identity.losses(learner),
             "rule": (server.aggregator, server.optimizer),
             "seed": self._seed,
-            "client setting": (self._client, self._cohort_size),
+            "client setting": (self._client, self._sampler.size),
         }
         if not server.aggregator.private_rule:
             parts["split of the data"] = self._data.sizes.tobytes()
         return identity.digests(parts)
-
-    def _valid_cohort_size(self, wanted: int | None) -> int:
-        rule, population = self._server.aggregator, self._schedule.population
-        if wanted is None:
-            private = rule.private_rule
-            wanted = max(round(private.clients_per_round), 1) if private else population
-        if whole("clients_per_round", wanted, 1) > population:
-            raise ValueError(f"clients_per_round is {wanted}, but {population} clients have rows")
-        if wanted < rule.min_clients:
-            raise ValueError(f"{rule!r} needs {rule.min_clients} clients a round, not {wanted}")
-        return int(wanted)
-
-    def _cohort(self, round_num: int, clients: Iterable[Any] | None) -> tuple[np.ndarray, float]:
-        """Indexes into the data's clients, and the sampling rate that privacy may claim."""
-        schedule = self._schedule
-        if clients is not None:
-            if isinstance(clients, (str, bytes)):
-                raise TypeError(f"clients must be a list of ids, found {clients!r}")
-            cohort = self._data.indices_of(clients)
-            distinct, counts = np.unique(cohort, return_counts=True)
-            if len(repeated := distinct[counts > 1]):
-                raise ValueError(f"client id {self._data.client_ids[repeated[0]]!r} is repeated")
-            return cohort[self._data.sizes[cohort] > 0], 1.0
-        if private := self._server.aggregator.private_rule:
-            rate = self._cohort_size / schedule.population
-            return schedule.active(private.draw_cohort(schedule.population, rate, round_num)), rate
-        return schedule.cohort(Moment(self._seed, round_num), self._cohort_size), 1.0
-
-
-def _learner_kind(model: Any) -> tuple[type[Learner], CompiledBackend]:
-    keras = keras_of(model)
-    if not hasattr(model, "stateless_call"):
-        from fedstate.simulation.keras2 import Keras2Learner
-
-        return Keras2Learner, cast(CompiledBackend, backends.named("tensorflow"))
-    if (name := keras.backend.backend()) not in ("tensorflow", "jax"):
-        raise ValueError(f"Keras runs on {name}; set KERAS_BACKEND to tensorflow or jax")
-    from fedstate.simulation.keras3 import Keras3Learner
-
-    return Keras3Learner, cast(CompiledBackend, backends.named(name))
 
 
 def _layout(learner: Learner) -> Layout:
@@ -332,24 +312,3 @@ def _refuse_batch_norm(learner: Learner) -> None:
                 f"under private_mean the statistics of {layer.name!r} could not be updated: use "
                 "keras.layers.GroupNormalization for BatchNormalization, or freeze the layer"
             )
-
-
-def _weigher(weights: Any, data: FederatedData) -> Callable[[np.ndarray], np.ndarray]:
-    if weights is None:
-        return lambda cohort: data.sizes[cohort].astype(np.float64)
-
-    def weight_of(index: int) -> float:
-        client = data.client_ids[index]
-        if callable(weights):
-            return valid_weight(client, weights(client, int(data.sizes[index])))
-        if client not in weights:
-            raise ValueError(f"client_weights has no weight for client {client!r}")
-        return valid_weight(client, weights[client])
-
-    def weigh(cohort: np.ndarray) -> np.ndarray:
-        return np.array([weight_of(index) for index in cohort], np.float64)
-
-    if not callable(weights):
-        instance("client_weights", weights, Mapping, "{id: weight} or lambda id, rows: 1")
-        weigh(np.flatnonzero(data.sizes))
-    return weigh

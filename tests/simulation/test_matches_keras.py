@@ -96,9 +96,16 @@ def test_masked_sequences_train_and_evaluate(recurrent):
     rng = np.random.default_rng(0)
     x, y = rng.integers(1, 4, (2, 45, 5))
     x[np.arange(5) >= rng.integers(1, 6, (45, 1))] = 0
-    sim, _ = check(model, {0: (x[:13], y[:13]), 1: (x[13:], y[13:])}, metrics=["accuracy"])
-    expected = model.evaluate(x, y, verbose=0, return_dict=True)
-    assert sim.evaluate(sim.initialize(), (x, y)) == pytest.approx(expected, abs=1e-5)
+    raw = {0: (x[:13], y[:13]), 1: (x[13:], y[13:])}
+    # On JAX, `fit` loses the mask on the way to its metrics; `evaluate` does not.
+    check(model, raw, metrics=["accuracy"] if keras.backend.backend() == "tensorflow" else None)
+    sim = simulation(model, raw, metrics=["accuracy"])
+    model.compile("sgd", LOGITS, metrics=["accuracy"])
+    found = sim.evaluate(sim.initialize(), (x, y))
+    assert found == pytest.approx(model.evaluate(x, y, verbose=0, return_dict=True), abs=1e-5)
+    if not recurrent:
+        hits = model.predict(x, verbose=0).argmax(-1) == y
+        assert found["accuracy"] == pytest.approx(hits[x > 0].mean())
 
 
 def test_convolutions():

@@ -1,3 +1,5 @@
+import threading
+
 import attrs
 import dp_accounting as dp
 import keras
@@ -294,3 +296,31 @@ def test_mnist_reaches_the_papers_accuracy_by_round_87(data_file):
     state, _ = sim.run(sim.initialize(), rounds=87)
     test = mnist["x_test"].reshape(-1, 784) / 255, mnist["y_test"]
     assert sim.evaluate(state, test)["accuracy"] >= 0.973
+
+
+def test_a_sweep_over_rates_and_seeds_compiles_nothing(monkeypatch):
+    raw, model, momentum = clients([23, 5, 40, 11]), mlp(), fs.optimizers.sgd(0.5, 0.9)
+    options = {"clients_per_round": 2, "plan": ON_DEVICE}
+    client, server = fs.Client(fs.optimizers.sgd(0.3)), fs.Server(optimizer=momentum)
+    fresh = simulation(model, raw, client=client, server=server, seed=5, **options)
+    sim = simulation(model, raw, server=fs.Server(optimizer=fs.optimizers.sgd(1, 0.9)), **options)
+    first, _ = sim.next(sim.initialize())
+    monkeypatch.setattr(sim._runtime.learner, "gradients", None)
+    other = sim.varied(seed=5, client_learning_rate=0.3, server_learning_rate=lambda _: 0.5)
+    assert_identical(other.run(other.initialize(), 2)[0], fresh.run(fresh.initialize(), 2)[0])
+    assert_identical(sim.next(sim.initialize())[0], first)
+
+
+def test_the_next_cohort_is_read_while_this_one_trains():
+    loaded, both_read = [], threading.Event()
+
+    def load(client):
+        loaded.append(client)
+        if len(loaded) == 1 + 2 * 3:  # One shows the form of the rows.
+            both_read.set()
+        return np.ones((2, 1)), np.ones((2, 1))
+
+    data = fs.FederatedData.from_function(dict.fromkeys(range(100_000), 2), load)
+    wait = lambda deltas, ids: deltas if both_read.wait(60) else None  # noqa: E731
+    sim = fs.Simulation(linear(), "mse", data, clients_per_round=3, transform_updates=wait)
+    assert sim.run(sim.initialize(), 2)[0].round_num == 2 and len(loaded) == 7

@@ -90,7 +90,7 @@ def test_a_state_that_is_not_behind_the_checkpoints_is_used(sim, tmp_path):
 @pytest.mark.parametrize("moment", ["training", "saving", "saved"])
 def test_ctrl_c_keeps_the_last_finished_round(sim, tmp_path, monkeypatch, moment):
     owner, name, calls = (
-        (sim, "next", 4) if moment == "training" else (os, "fsync", 1 + (moment == "saved"))
+        (sim, "_advance", 4) if moment == "training" else (os, "fsync", 1 + (moment == "saved"))
     )
     original, left = getattr(owner, name), iter(range(calls - 1, -99, -1))
 

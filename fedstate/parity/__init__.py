@@ -1,0 +1,1 @@
+"""Runs one computation in several ways and measures how the results differ."""

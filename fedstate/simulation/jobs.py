@@ -1,0 +1,88 @@
+"""A round's chunks, read and laid out on the host while earlier ones train."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+
+from fedstate.backends import Array
+from fedstate.simulation.data import FederatedData
+from fedstate.simulation.examples import Examples
+from fedstate.simulation.runtime import Runtime
+from fedstate.simulation.sampling import Draw
+from fedstate.simulation.schedule import Lanes, Moment, Schedule, bucket
+
+
+class Job(NamedTuple):
+    """A chunk: its examples, unless all stay on the device; their order; and for each lane its
+    client, weight and place in the cohort.
+    """
+
+    examples: Examples | None
+    order: Array
+    lanes: Lanes
+    weights: Array
+    positions: Array
+
+
+class Jobs(NamedTuple):
+    """A round's clients, and for each chunk of this process a function that gives its job."""
+
+    draw: Draw
+    chunks: int
+    makers: Iterator[Callable[[], Job]]
+
+
+class Planner:
+    def __init__(
+        self, runtime: Runtime, data: FederatedData, schedule: Schedule, dtype: np.dtype
+    ) -> None:
+        self._runtime, self._data, self._schedule, self._dtype = runtime, data, schedule, dtype
+        self._size = runtime.plan.chunk_size or 1
+
+    def jobs(self, moment: Moment, draw: Draw, reader: Executor | None) -> Jobs:
+        """With a `reader`, the first jobs are begun at once, and later ones a little ahead."""
+        plan, cluster = self._runtime.plan, self._runtime.cluster
+        width = cluster.size if cluster else plan.workers or 1
+        chunks = self._schedule.chunks(draw.clients, self._size, width, bool(plan.vectorize))
+        # All of a round's chunks have one shape.
+        rows = max((self._data.sizes[draw.clients[c]].sum() for c in chunks), default=0)
+        visits = self._schedule.capacity([draw.clients[c] for c in chunks], self._size)
+        count = len(chunks)
+        if cluster:
+            chunks += [np.zeros(0, int)] * (-count % width)
+            waves = range(0, len(chunks), width)
+            chunks = [chunks[wave + place] for wave in waves for place in cluster.places]
+        job = functools.partial(self._job, moment, draw, bucket(int(rows)), visits)
+        makers = (functools.partial(job, places) for places in chunks)
+        return Jobs(draw, count, makers if reader is None else _ahead(makers, reader, width))
+
+    def _job(self, moment: Moment, draw: Draw, rows: int, visits: int, places: np.ndarray) -> Job:
+        data, clients = self._data, draw.clients[places]
+        examples, first_rows = None, data.starts[clients]
+        if data.resident is None:
+            first_rows = np.cumsum(data.sizes[clients]) - data.sizes[clients]
+            examples = self._runtime.staged([*map(data.load, clients)] or [data.sample], rows)
+        order, lanes = self._schedule.lanes(moment, clients, first_rows, self._size, visits)
+        weights, positions = np.zeros(self._size, self._dtype), np.zeros(self._size, np.int32)
+        weights[: len(clients)], positions[: len(clients)] = draw.weights[places], places
+        return Job(examples, order, lanes, weights, positions)
+
+
+def _ahead(
+    makers: Iterator[Callable[[], Job]], reader: Executor, depth: int
+) -> Iterator[Callable[[], Job]]:
+    begun = collections.deque(map(reader.submit, itertools.islice(makers, depth)))
+
+    def results() -> Iterator[Callable[[], Job]]:
+        while begun:
+            begun.extend(map(reader.submit, itertools.islice(makers, 1)))
+            yield begun.popleft().result
+
+    return results()
