@@ -54,7 +54,7 @@ def beside_flower() -> None:
 
 def other_sizes() -> None:
     """Cohorts and models that nothing was tuned to."""
-    cases = {
+    cases: dict[str, Any] = {
         "3 x ResNet-18": (3, resnet18_shapes()),
         "100 x 1M values": (100, [(1000, 1000)]),
         "1,000 x 100k values": (1000, [(1000, 100)]),
@@ -96,12 +96,13 @@ def flower_replies(updates: list[list[np.ndarray]], counts: list[int]) -> list[A
     from flwr import app
 
     def reply(node: int) -> Any:
-        content = {
+        content: dict[str, Any] = {
             "arrays": app.ArrayRecord(updates[node]),
             "metrics": app.MetricRecord({"num-examples": counts[node]}),
         }
         metadata = app.Metadata(1, str(node), node + 2, 1, "", "", 0.0, 1e9, "train")
-        return app.Message(app.RecordDict(content), metadata=metadata)
+        received: Any = app.Message  # As Flower builds the messages that it receives.
+        return received(app.RecordDict(content), metadata=metadata)
 
     return list(map(reply, range(len(updates))))
 
@@ -120,7 +121,7 @@ def _flower_ms(name: str, updates: Any, counts: list[int], budget: float = 3.0) 
     from flwr.serverapp import strategy as new
 
     pairs = list(zip(updates, counts, strict=True))
-    apis = {
+    apis: dict[str, Any] = {
         "mean": (lambda: old.aggregate(pairs), new.FedAvg),
         "median": (lambda: old.aggregate_median(pairs), new.FedMedian),
         "trimmed_mean": (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 POPULATION, CLASSES, CHARACTERS, RATE = 100, 10, 90, 0.05
+RESNET_BLOCKS = [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]
 
 
 class Workload(NamedTuple):
@@ -30,6 +31,10 @@ class Workload(NamedTuple):
 
     def keras_model(self, keras: Any) -> Any:
         layers = keras.layers
+        if self.name in ("resnet", "transformer"):
+            inputs = keras.Input(self.shape)
+            body = (_resnet if self.name == "resnet" else _transformer)(layers, inputs)
+            return keras.Model(inputs, layers.Dense(CHARACTERS if self.is_text else CLASSES)(body))
         if self.name == "mlp":
             body = [layers.Dense(200, "relu"), layers.Dense(200, "relu")]
         elif self.name == "cnn":
@@ -42,12 +47,41 @@ class Workload(NamedTuple):
         return keras.Sequential([keras.Input(self.shape), *body, head])
 
 
+def _resnet(layers: Any, x: Any) -> Any:
+    """ResNet-18 with GroupNorm, as Reddi et al. 2021 train on CIFAR-100."""
+
+    def normalised(x: Any, width: int, size: int, stride: int) -> Any:
+        return layers.GroupNormalization(2)(
+            layers.Conv2D(width, size, stride, "same", use_bias=False)(x)
+        )
+
+    x = layers.MaxPooling2D(3, 2, "same")(layers.ReLU()(normalised(x, 64, 7, 2)))
+    for width, stride in RESNET_BLOCKS:
+        y = normalised(layers.ReLU()(normalised(x, width, 3, stride)), width, 3, 1)
+        x = layers.ReLU()(layers.Add()([y, x if stride == 1 else normalised(x, width, 1, stride)]))
+    return layers.GlobalAveragePooling2D()(x)
+
+
+def _transformer(layers: Any, x: Any) -> Any:
+    """Two encoder layers of width 128, with four heads."""
+    x = layers.Embedding(CHARACTERS, 128)(x)
+    for _ in range(2):
+        x = layers.LayerNormalization()(layers.Add()([x, layers.MultiHeadAttention(4, 32)(x, x)]))
+        x = layers.LayerNormalization()(
+            layers.Add()([x, layers.Dense(128)(layers.Dense(512, "relu")(x))])
+        )
+    return x
+
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("mlp", 10, 600, 10, (784,)),
         Workload("cnn", 50, 50, 10, (32, 32, 3)),
         Workload("lstm", 10, 32, 4, (80,), is_text=True),
+        Workload("gru", 10, 32, 4, (80,), is_text=True),
+        Workload("transformer", 10, 32, 4, (80,), is_text=True),
+        Workload("resnet", 4, 40, 20, (32, 32, 3)),
     )
 }
 

@@ -1,5 +1,7 @@
 """Rounds to 97% on MNIST beside McMahan et al. 2017: the 2NN, C = 0.1, B = 10, E = 1."""
 
+from typing import Any
+
 import matplotlib.pyplot as plt
 import mnist_common
 from absl import app, flags
@@ -11,7 +13,10 @@ ROUNDS = flags.DEFINE_integer("rounds", 1000, "The most rounds for each rate.")
 PLOT = flags.DEFINE_string("plot", "mcmahan.png", "Where the plot goes.")
 
 TARGET = 0.97
-SPLITS = {"IID": (fs.partition.iid, 87), "two label shards": (fs.partition.shards, 664)}
+SPLITS: dict[str, Any] = {
+    "IID": (fs.partition.iid, 87),
+    "two label shards": (fs.partition.shards, 664),
+}
 
 
 def main(argv: list[str]) -> None:

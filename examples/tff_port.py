@@ -27,7 +27,7 @@ def model_fn() -> Any:
     return tff.learning.models.from_keras_model(keras_model(), loss, datasets[0].element_spec)
 
 
-# Was: tff.learning.build_federated_averaging_process(model_fn, lambda: tf.keras.optimizers.SGD(0.1))
+# Was: tff.learning.build_federated_averaging_process(model_fn, client_optimizer_fn)
 process = fedstate.tff.build_process(model_fn, fs.optimizers.sgd(0.1))
 state = process.initialize()
 

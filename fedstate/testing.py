@@ -86,7 +86,7 @@ def compare_backends(
     if options and compute != "round":
         raise TypeError(f"only a round takes {', '.join(options)}")
     names, task = _chosen(targets), Task(compute, x, y, loss, options)
-    with holding(model, getattr(weights, "model", weights)):
+    with holding(model, weights.model if isinstance(weights, ServerState) else weights):
         source = model if reference is None else reference
         if hasattr(source, "trainable_weights"):
             reference = task.run(source, Target(backend_for(source).name, "none", "cpu"))
@@ -109,9 +109,8 @@ def assert_weights_close(found: Any, expected: Any, tolerance: float | None = No
         return named_arrays(value.model if isinstance(value, ServerState) else value, "")
 
     if wrong := differences(arrays(found), arrays(expected), tolerance):
-        raise AssertionError(
-            f"the weights differ\n{table(sorted(wrong, key=lambda d: d.kind != 'shape'))}"
-        )
+        wrong.sort(key=lambda difference: difference.kind != "shape")
+        raise AssertionError(f"the weights differ\n{table([*wrong])}")
 
 
 def _chosen(words: Collection[str] | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import socket
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import tracemalloc
 
 import numpy as np
 import optree
+import pytest
 
 import fedstate as fs
 
@@ -16,6 +18,11 @@ HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
 FRAMEWORKS = [name for name in ("tensorflow", "jax") if importlib.util.find_spec(name)]
 if HAS_TFF:
     FRAMEWORKS.remove("jax")  # The one that TFF brings is older than we support.
+
+needs_loopback_name = pytest.mark.skipif(
+    not socket.gethostbyname(socket.gethostname()).startswith("127."),
+    reason="processes would talk through this host's name, which is not loopback",
+)
 
 
 class Arrays:

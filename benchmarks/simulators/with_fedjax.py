@@ -12,7 +12,7 @@ import optax
 from benchmarks.workloads import CHARACTERS, CLASSES, RATE, Workload
 
 # FedJAX still calls these by names that JAX has removed.
-jax.tree_map, jax.tree_leaves = jax.tree.map, jax.tree.leaves
+vars(jax).update(tree_map=jax.tree.map, tree_leaves=jax.tree.leaves)
 
 
 def _logits(name: str, x: Any) -> Any:

@@ -11,15 +11,30 @@ from pfl.data import FederatedDataset, dataset, sampling
 from pfl.model.pytorch import PyTorchModel
 from torch import nn
 
-from benchmarks.workloads import CHARACTERS, CLASSES, POPULATION, RATE, Workload
+from benchmarks.workloads import CHARACTERS, CLASSES, POPULATION, RATE, RESNET_BLOCKS, Workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _normalised(inputs: int, width: int, size: int, stride: int) -> Any:
+    convolution = nn.Conv2d(inputs, width, size, stride, size // 2, bias=False)
+    return nn.Sequential(convolution, nn.GroupNorm(2, width))
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        first, second = _normalised(inputs, width, 3, stride), _normalised(width, width, 3, 1)
+        self.body = nn.Sequential(first, nn.ReLU(), second)
+        self.shortcut = nn.Identity() if stride == 1 else _normalised(inputs, width, 1, stride)
+
+    def forward(self, x: Any) -> Any:
+        return torch.relu(self.body(x) + self.shortcut(x))
 
 
 class _Model(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name = name
         if name == "mlp":
             body = [nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
             self.layers = nn.Sequential(*body, nn.Linear(200, CLASSES))
@@ -27,13 +42,24 @@ class _Model(nn.Module):
             body = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU()]
             body += [nn.MaxPool2d(2), nn.Flatten(), nn.Linear(12544, 128), nn.ReLU()]
             self.layers = nn.Sequential(*body, nn.Linear(128, CLASSES))
+        elif name == "resnet":
+            widths = [64, *(width for width, _ in RESNET_BLOCKS)]
+            blocks = [_Block(a, *block) for a, block in zip(widths, RESNET_BLOCKS, strict=False)]
+            body = [_normalised(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), *blocks]
+            body += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+            self.layers = nn.Sequential(*body, nn.Linear(512, CLASSES))
+        elif name == "transformer":
+            body = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in "ab"]
+            self.layers = nn.Sequential(
+                nn.Embedding(CHARACTERS, 128), *body, nn.Linear(128, CHARACTERS)
+            )
         else:
             cells = getattr(nn, name.upper())(8, 256, num_layers=2, batch_first=True)
             self.layers = nn.Sequential(nn.Embedding(CHARACTERS, 8), cells)
             self.head = nn.Linear(256, CHARACTERS)
 
     def forward(self, x: Any) -> Any:
-        outputs = self.layers(x.movedim(3, 1) if self.name == "cnn" else x)
+        outputs = self.layers(x.movedim(3, 1) if x.ndim == 4 else x)
         return self.head(outputs[0]) if hasattr(self, "head") else outputs
 
     def loss(self, x: Any, y: Any) -> Any:

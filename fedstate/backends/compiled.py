@@ -89,7 +89,7 @@ class CompiledBackend(Backend):
     def with_gradient(
         self, forward: Callable[[Any], tuple[T, Any]], backward: Callable[[Any, T], Any]
     ) -> Callable[[Any], T]:
-        """The first result of `forward`, with the gradients that `backward` finds from its second."""
+        """The first result of `forward`, whose gradients `backward` finds from the second."""
 
     # Primitives.
 

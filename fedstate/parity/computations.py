@@ -33,7 +33,8 @@ class Target(NamedTuple):
     device: str
 
     def __str__(self) -> str:
-        return f"{self.framework}/{'uncompiled' if self.compile == 'none' else self.compile}/{self.device}"
+        mode = "uncompiled" if self.compile == "none" else self.compile
+        return f"{self.framework}/{mode}/{self.device}"
 
 
 class Task(NamedTuple):
@@ -70,7 +71,7 @@ class Task(NamedTuple):
         learner = make_learner(model, Objective(self.loss, None, None, None), rows.take([0]))
         weights = ModelWeights.from_model(model)
         batch = Batch(learner.prepared(rows), None, np.zeros(2, np.int32))
-        arguments = weights.trainable, weights.non_trainable, [], batch
+        arguments: Any = weights.trainable, weights.non_trainable, [], batch
         arguments = nests.map_leaves(lambda array: ops.cast(array, array.dtype), arguments)
         with learner.in_use():
             function = functools.partial(learner.gradients, training=False)

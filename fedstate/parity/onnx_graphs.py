@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pathlib
 import tempfile
 from typing import Any, NamedTuple
@@ -92,7 +93,10 @@ def _converted(model: Any, sample_inputs: Any) -> Graph:
         tf.TensorSpec([None if i in axes else n for i, n in enumerate(x.shape)], _dtype(x), name)
         for x, axes, name in zip(arrays, open_axes, names, strict=True)
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        # This inlines nested functions, such as Keras's float16 mean: tf2onnx cannot call them.
+        stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(True)
         path = str(pathlib.Path(folder, "model.onnx"))
         try:
             if is_keras_3(model):

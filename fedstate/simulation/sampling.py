@@ -53,7 +53,7 @@ class Sampler:
     def sample(
         self, moment: Moment, agree: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
     ) -> Draw:
-        """By the seed or, under a private rule, a Poisson sample by a secret that all `agree` on."""
+        """By the seed or, under a private rule, by a secret that all processes `agree` on."""
         population, size, rate = len(self._active), self.size, 1.0
         if self._private is None:
             rng = moment.generator(COHORT_STREAM)

@@ -7,7 +7,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -128,7 +128,7 @@ class Simulation:
         if weights is None:
             # Each process has drawn its own random weights.
             own, structure = nests.flatten(ModelWeights.from_model(self._runtime.learner.model))
-            weights = structure.unflatten(self._runtime.agree(own))
+            weights = cast(ModelWeights, structure.unflatten(self._runtime.agree(own)))
         return self._on_device(self._server.initialize(weights))
 
     def next(

@@ -18,9 +18,7 @@ _seen: set[type] = {np.ndarray}
 _seen_lock = threading.Lock()
 
 
-def flatten(
-    nest: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], optree.PyTreeSpec]:
+def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
     """The leaves and the structure. A plain dict gives its leaves in the order of its keys."""
     while True:
         leaves, structure = optree.tree_flatten(nest, is_leaf, namespace=_NAMESPACE)

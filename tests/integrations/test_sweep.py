@@ -116,7 +116,8 @@ def test_swap_round_checkpoint_and_export(name, policy, device, tmp_path):
     raw = {0: (x[:13], np.ones((13, 2))), 1: (x[13:], np.zeros((7, 2)))}
     sim = simulation(model, raw, "mse", client=IN_ORDER, device=device)
 
-    halved = [[w / 2 for w in part] for part in vars_of(model)]
+    weights = fs.ModelWeights.from_model(model)
+    halved = [[w / 2 for w in part] for part in (weights.trainable, weights.non_trainable)]
     state = fs.state_with_new_model_weights(sim.initialize(), *halved)
     state.model.assign_weights_to(model)
     state, _ = sim.next(state)
@@ -131,8 +132,3 @@ def test_swap_round_checkpoint_and_export(name, policy, device, tmp_path):
         from fedstate.export import to_onnx
 
         assert to_onnx(loaded, model, tmp_path, x[:3]).exists()
-
-
-def vars_of(model):
-    weights = fs.ModelWeights.from_model(model)
-    return weights.trainable, weights.non_trainable

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from models import clients, mlp, needs_keras_3, simulation
+from support import needs_loopback_name
 
 import fedstate as fs
 
@@ -36,10 +37,8 @@ def run_processes(folder, arguments):
 
 
 @needs_keras_3
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=needs_loopback_name)])
 def test_several_devices_give_the_round_of_one_with_noise_added_once(tmp_path, processes):
-    if processes == 2 and not socket.gethostbyname(socket.gethostname()).startswith("127."):
-        pytest.skip("the processes would talk through this host's name, which is not loopback")
     ports = [free_port(), free_port()]
     results = run_processes(tmp_path, [[]] if processes == 1 else [[0, *ports], [1, *ports]])
     assert results == [results[0]] * processes and results[0]["rounds"] == [1, 2, 3, 4]

@@ -1,0 +1,79 @@
+"""The README's and the manual's code runs, and so do the examples."""
+
+import importlib.util
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+from support import FRAMEWORKS, HAS_TFF, needs_loopback_name, python
+
+ROOT = pathlib.Path(__file__).parents[1]
+NEEDS = {"tff.md": "tensorflow_federated", "flower.md": "flwr", "export.md": "tf2onnx"}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+END_WORKERS = "import psutil\nfor child in psutil.Process().children(): child.kill()"
+on_tensorflow = pytest.mark.skipif(
+    HAS_TFF or "tensorflow" not in FRAMEWORKS, reason="one is enough"
+)
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8")))
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, tmp_path):
+    if not importlib.util.find_spec(NEEDS.get(page.name, "fedstate")):
+        pytest.skip(f"needs {NEEDS[page.name]}")
+    assert python(f"{code_of(page)}\n{END_WORKERS}\nprint('ran')", cwd=tmp_path).endswith("ran\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def accuracies(folder, name, *flags):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", *flags]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [float(x) for x in re.findall(r"accuracy: (\d\.\d+)", done.stdout)], done.stdout
+
+
+def test_quickstart(tmp_path):
+    assert accuracies(tmp_path, "quickstart")[0][0] > 0.9
+
+
+@pytest.mark.skipif(not HAS_TFF, reason="needs TFF")
+def test_tff_port(tmp_path):
+    assert accuracies(tmp_path, "tff_port")[0][0] > 0.9
+
+
+@needs_loopback_name
+@pytest.mark.skipif("jax" not in FRAMEWORKS, reason="needs JAX")
+def test_two_processes(tmp_path):
+    first, second = accuracies(tmp_path, "two_processes")[0]
+    assert first == second > 0.85
+
+
+@on_tensorflow
+def test_the_mnist_examples(tmp_path, data_file):
+    data = f"--data={data_file('mnist.npz')}"
+    assert accuracies(tmp_path, "mnist", data, "--rounds=10")[0][-1] > 0.9
+    (mean, *robust), _ = accuracies(tmp_path, "attack", data, "--rounds=3")
+    assert mean < 0.6 < min(robust) and (tmp_path / "attack.png").exists()
+    (private,), printed = accuracies(tmp_path, "private", data, "--rounds=20")
+    assert private > 0.6 and "epsilon 3.00" in printed
+    writers = f"--writers={data_file('mnist_writers.npz')}"
+    (warm,), printed = accuracies(tmp_path, "warm_start", data, writers, "--rounds=10")
+    assert warm > 0.88 and "after round 5" in printed and "has 10 rounds" in printed
+    _, printed = accuracies(tmp_path, "mcmahan", data, "--rates=0.1", "--rounds=3")
+    assert printed.count("not reached") == 2 and (tmp_path / "mcmahan.png").exists()
+
+
+@on_tensorflow
+def test_shakespeare(tmp_path, data_file):
+    text = f"--text={data_file('tinyshakespeare.txt')}"
+    assert accuracies(tmp_path, "shakespeare", text, "--rounds=3")[0][0] > 0.12
