@@ -6,12 +6,13 @@ os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
 from absl import app, flags, logging
 
-from benchmarks import aggregation, durability, in_flower, rounds
+from benchmarks import aggregation, durability, in_flower, rounds, scale
 from benchmarks.workloads import WORKLOADS
 
 _WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The rounds to time.")
 _PEERS = flags.DEFINE_list("peers", list(rounds.PEERS), "The simulators to install and time.")
 _REPEATS = flags.DEFINE_integer("repeats", 2, "How many turns each simulator gets.")
+_SPEECHES = flags.DEFINE_string("speeches", None, "tinyshakespeare.txt, for uneven clients.")
 
 SUITES = {
     "rounds": lambda: rounds.run(_WORKLOADS.value, _PEERS.value, _REPEATS.value),
@@ -20,6 +21,7 @@ SUITES = {
     "stream": aggregation.stream_and_import,
     "checkpoints": durability.checkpoints,
     "long_run": durability.long_run,
+    "scale": lambda: scale.run(_SPEECHES.value),
     "flower": in_flower.run,
     "tff": rounds.inside_tff,
 }

@@ -70,14 +70,20 @@ class HostRows(Sequence[np.ndarray]):
         scales = None if self.scales is None else self.scales[mask]
         return attrs.evolve(self, blocks=blocks, clients=int(mask.sum()), scales=scales)
 
-    def views(self, tile: Tile) -> list[np.ndarray] | None:
-        """Each client's deltas in `tile` without a copy, if they are just its values."""
+    def views(self, tile: Tile) -> Any:
+        """Each client's deltas in `tile` without a copy if they are just its values, else None.
+
+        Stacked clients give a matrix, and others a list.
+        """
         is_plain = self.origin is None and self.scales is None and len(tile.pieces) == 1
         if not is_plain or tile.dtype != self.ops.working_dtype(tile.dtype):
             return None
-        if any(block.rows is not None for block in self.blocks):
+        if all(block.rows is None for block in self.blocks):
+            return [read_flat(block.leaves, tile) for block in self.blocks]
+        (leaves, rows), (leaf, where, _, _) = self.blocks[0], tile.pieces[0]
+        if len(self.blocks) > 1 or rows is None:
             return None
-        return [read_flat(block.leaves, tile) for block in self.blocks]
+        return leaves[leaf][(_as_index(rows), *where)].reshape(self.clients, tile.width)
 
     def read(self, tile: Tile, out: np.ndarray) -> np.ndarray:
         """Fills `out`, [clients, width] in the working dtype, with the deltas of `tile`."""

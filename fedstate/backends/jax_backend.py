@@ -40,7 +40,7 @@ class JaxBackend(CompiledBackend):
 
     def place_like(self, value: Any, model: Array) -> Array:
         with self.computing_on([self.spec(model)]):
-            if self.is_traced(model) or not model.committed:
+            if self.is_traced(model) or not model.committed or model.shape != value.shape:
                 return jnp.asarray(value)
             return jax.device_put(value, model.sharding)
 

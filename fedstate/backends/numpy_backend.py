@@ -10,10 +10,9 @@ from typing import Any, cast
 import attrs
 import numpy as np
 
-from fedstate.backends import dtypes, threads
+from fedstate.backends import dtypes, host_kernels, threads
 from fedstate.backends.base import Array, Backend, Rows, T
 from fedstate.backends.host_rows import Block, HostRows, read_flat
-from fedstate.backends.networks import network
 from fedstate.backends.tiles import Spec, Tile, Tiling, tiling
 
 # A tile is wide enough to hide the cost of a NumPy call, and small enough to stay in cache.
@@ -23,10 +22,6 @@ _TILE_VALUES = 1 << 21
 _ROW_PADDING = 16
 # A sum takes the clients in groups, so that its tiles stay wide.
 _SUM_GROUP = 8
-# With more clients, or fewer columns for each, `np.sort` beats a sorting network.
-_NETWORK_ROWS = 64
-_NETWORK_COLUMNS_PER_ROW = 400
-_GRAM_BLOCK = 512
 
 
 class NumpyBackend(Backend):
@@ -199,7 +194,10 @@ class NumpyBackend(Backend):
                 elif not groups:
                     total.fill(0)
                 for index, (group, weights) in enumerate(groups):
-                    columns, weights = buffers.read(group, tile), weights.astype(total.dtype)
+                    is_stacked = len(weights) > 1 and group.blocks[0].rows is not None
+                    columns = group.views(tile) if is_stacked else None
+                    columns = buffers.read(group, tile) if columns is None else columns
+                    weights = weights.astype(total.dtype)
                     if has_base or index:
                         total += _mix(weights, columns, None)
                     else:
@@ -217,21 +215,21 @@ class NumpyBackend(Backend):
         def work(tiles: Sequence[Tile]) -> Array:
             total, buffers = np.zeros_like(start), _Buffers(host, tiles)
             for tile in tiles:
-                if views := host.views(tile):
+                if isinstance(views := host.views(tile), list):
                     total += [np.dot(view, view) for view in views]
                 else:
-                    columns = buffers.read(host, tile)
+                    columns = buffers.read(host, tile) if views is None else views
                     total += np.matmul(columns[:, None, :], columns[:, :, None])[:, 0, 0]
             return total
 
         return sum(threads.share(work, plan.tiles, thread_count), start)
 
     def sort_columns(self, columns: Array, present: Array) -> Array:
-        matrix, rows = _ranks(columns, 0, len(columns))
+        matrix, rows = host_kernels.ranks(columns, 0, len(columns))
         return matrix[rows]
 
     def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
-        matrix, rows = _ranks(columns, int(first), int(last))
+        matrix, rows = host_kernels.ranks(columns, int(first), int(last))
         # Dividing first keeps a sum of huge values finite.
         if len(rows) <= 2:
             return matrix[rows[0]] / 2 + matrix[rows[1]] / 2 if rows[1:] else matrix[rows[0]]
@@ -240,16 +238,7 @@ class NumpyBackend(Backend):
         return shares @ matrix
 
     def gram(self, columns: Array) -> Array:
-        clients, width = columns.shape
-        if not 1 < clients <= _NETWORK_ROWS or width < 2 * _GRAM_BLOCK:
-            return columns @ columns.T
-        # BLAS is twice as fast on products that fit its small-matrix kernel as on one `syrk`,
-        # which NumPy would pick for a whole matrix times its transpose.
-        edge = width - width % _GRAM_BLOCK
-        blocks = columns[:, :edge].reshape(clients, -1, _GRAM_BLOCK).transpose(1, 0, 2)
-        halves = np.array_split(blocks, 2, axis=1)
-        products = [(half @ blocks.transpose(0, 2, 1)).sum(0) for half in halves]
-        return np.concatenate(products) + columns[:, edge:] @ columns[:, edge:].T
+        return host_kernels.gram(columns)
 
     def row_sums(self, columns: Array) -> Array:
         return columns @ np.ones(columns.shape[1], columns.dtype)
@@ -324,29 +313,6 @@ def _groups(used: np.ndarray, plan: Tiling) -> list[np.ndarray]:
 def _leaves(flat: dict[np.dtype, np.ndarray], plan: Tiling, specs: Sequence[Spec]) -> list[Array]:
     spans = zip(specs, plan.spans, strict=True)
     return [flat[spec.dtype][span].reshape(spec.shape) for spec, span in spans]
-
-
-def _ranks(columns: np.ndarray, first: int, last: int) -> tuple[np.ndarray, list[int]]:
-    """A matrix, and its rows that hold the ranks [first, last) of the columns. May reuse these."""
-    clients, width = columns.shape
-    if clients > _NETWORK_ROWS or width < _NETWORK_COLUMNS_PER_ROW * clients:
-        ordered = columns.T.copy()
-        ordered.sort()
-        return ordered.T, list(range(first, last))
-    # A minimum goes to the spare row, whose place the row that it came from then takes.
-    rows, places, spare = [*columns, np.empty_like(columns[0])], list(range(clients)), clients
-    for low, high, needs_low, needs_high in network(clients, first, last):
-        a, b = rows[places[low]], rows[places[high]]
-        if needs_low and needs_high:
-            np.minimum(a, b, out=rows[spare])
-            places[low], spare = spare, places[low]
-        if needs_high:
-            np.maximum(a, b, out=b)
-        else:
-            np.minimum(a, b, out=a)
-    if spare != clients:
-        columns[spare] = rows[clients]
-    return columns, [spare if place == clients else place for place in places[first:last]]
 
 
 BACKEND = NumpyBackend()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import optree
 import tensorflow as tf
 
 from fedstate.backends.base import Array, T
@@ -69,9 +70,7 @@ class TensorFlowBackend(CompiledBackend):
     def compile(
         self, function: Callable[..., T], static: Sequence[int] = (), xla: bool = True
     ) -> Callable[..., T]:
-        # A fresh function each time: TensorFlow would count the traces of all as retracing.
-        fresh = functools.partial(function)
-        return tf.function(fresh, jit_compile=xla, autograph=False)
+        return _Compiled(function, xla)
 
     def cond(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
         return tf.cond(condition, if_true, if_false)
@@ -104,8 +103,7 @@ class TensorFlowBackend(CompiledBackend):
         return contextlib.nullcontext()
 
     def trace(self, function: Callable[..., Any], *arguments: Any) -> Trace:
-        compiled: Any = self.compile(function, xla=False)
-        program = compiled.get_concrete_function(*arguments)
+        program = tf.function(function, autograph=False).get_concrete_function(*arguments)
         values = [v for op in program.graph.get_operations() for v in op.outputs if op.inputs]
         sizes = ((v.shape.num_elements() or 0) * 4 for v in values)
         return Trace(program.structured_outputs, sum(sizes))
@@ -150,6 +148,42 @@ class TensorFlowBackend(CompiledBackend):
             tape.watch(weights)
             loss, rest = function(weights)
         return dense_gradients(tape, loss, weights), rest
+
+
+class _Compiled:
+    """`tf.function` on flat lists: it takes a millisecond to match nested arguments itself."""
+
+    def __init__(self, function: Callable[..., Any], xla: bool) -> None:
+        self._function, self._xla = function, xla
+        self._programs: dict[Any, tuple[Any, Any]] = {}
+        self._tracing = threading.RLock()
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves, structure = optree.tree_flatten(arguments)  # type: ignore[arg-type,var-annotated]
+        # Flags are static, as they are for `tf.function`.
+        tensors = [tf.convert_to_tensor(leaf) for leaf in leaves if type(leaf) is not bool]
+        flags = tuple(leaf if type(leaf) is bool else None for leaf in leaves)
+        key = structure, flags, tuple((t.dtype, tuple(t.shape)) for t in tensors)
+        with self._tracing:
+            if key not in self._programs:
+                self._programs[key] = self._traced(structure, flags, tensors)
+        program, result_structure = self._programs[key]
+        return result_structure.unflatten(program(*tensors))
+
+    def _traced(
+        self, structure: Any, flags: Sequence[Any], tensors: list[Array]
+    ) -> tuple[Any, Any]:
+        result_structures = []
+
+        def flat(*inputs: Array) -> list[Array]:
+            given = iter(inputs)
+            arguments = structure.unflatten(next(given) if f is None else f for f in flags)
+            results, result_structure = optree.tree_flatten(self._function(*arguments))
+            result_structures.append(result_structure)
+            return results
+
+        function = tf.function(flat, jit_compile=self._xla, autograph=False)
+        return function.get_concrete_function(*tensors), result_structures[0]
 
 
 def dense_gradients(tape: tf.GradientTape, loss: Array, weights: list[Array]) -> list[Array]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedstate.aggregators.average import Mean
 from fedstate.aggregators.base import Aggregator
 from fedstate.backends import NUMPY, Array, Backend, backend_of
 from fedstate.optimizers import Optimizer
@@ -74,8 +73,7 @@ class Feeder:
         return self._run(ops, chunks, stacked=False, screen=True)
 
     def _run_held(self, ops: Backend, chunks: list[Chunk], stacked: bool) -> Fed:
-        if type(self._aggregator) is Mean:
-            # A finite mean proves that its inputs were finite, which saves a pass over them.
+        if _runner(ops, *self._settings).fold.reveals_non_finite:
             fed = self._run(ops, chunks, stacked, screen=False)
             if fed.outcome is None or fed.outcome.finite:
                 return fed

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fedstate.aggregators.average import Mean
 from fedstate.aggregators.base import Aggregator, Context
 from fedstate.aggregators.cohort import Cohort, count, l2_norms
 from fedstate.backends import Array, Backend, dtypes, offsets
@@ -68,6 +69,8 @@ class Fold:
         rules = (aggregator, self._statistics_rule)
         self.holds = tuple(rule is not None and rule.holds_cohort for rule in rules)
         self._rules = rules
+        # A finite mean proves that its inputs were finite, which can save a pass over them.
+        self.reveals_non_finite = type(aggregator) is Mean
 
     def start(self, inputs: Inputs) -> Partial:
         pairs = zip(self._rules, self._contexts(inputs), strict=True)
@@ -84,7 +87,7 @@ class Fold:
     ) -> tuple[Partial, Array]:
         """Adds the clients that have weight and finite values; also says which had both.
 
-        Without `screen` the values are taken to be finite, and only the mean may follow.
+        Without `screen` the values are taken to be finite, which needs `reveals_non_finite`.
         """
         ops, weights = self.ops, self.ops.cast(chunk.weights, self.dtype)
         partial = self.start(inputs) if partial is None else partial

@@ -66,6 +66,7 @@ class Learner(abc.ABC):
     ) -> None:
         self.ops, self.keras, self.model, self.objective = ops, keras, model, objective
         _refuse_custom_training(keras, model)
+        self._classes: int | None = None
         sample = nests.map_leaves(lambda a: ops.cast(a, ops.dtype(a)), self.prepared(sample))
         if not model.built:
             model(sample.x)
@@ -78,11 +79,12 @@ class Learner(abc.ABC):
         self.template = Template(self.variables)
         self.rate_dtype = max(ops.working_dtype(ops.dtype(v)) for v in self.variables.trainable)
         self.outputs, self.bytes_per_row = self._inspect(sample)
+        self._classes = _sparse_classes(objective.loss, self.outputs)
         # Keras resolves names such as "accuracy", and matches outputs with labels, only in a
         # compiled model. `metrics` ignore sample weights, but need weights to ignore padding.
         self._loss = self._head(loss=objective.loss, loss_weights=objective.loss_weights)
         self._heads = [
-            self._head(loss=objective.loss, weighted_metrics=metrics) if metrics else None
+            self._head(loss=objective.loss, weighted_metrics=_listed(metrics)) if metrics else None
             for metrics in (objective.metrics, objective.weighted_metrics)
         ]
         blank = nests.map_leaves(lambda y: ops.full(y.shape, 0, ops.dtype(y)), self.outputs)
@@ -131,6 +133,17 @@ class Learner(abc.ABC):
         return [self.ops.full(v.shape, 0, self.ops.dtype(v)) for v in self.counters]
 
     def prepared(self, examples: Examples) -> Examples:
+        """The rows as the device takes them."""
+        for labels in nests.leaves_of(examples.y):
+            if labels.dtype.kind in "SUO":
+                raise TypeError(
+                    "y is text: number the classes, as np.unique(return_inverse=True) does"
+                )
+            # Keras would give NaN for these on TensorFlow, and a loss of zero on JAX.
+            if self._classes and labels.size and labels.max() >= self._classes:
+                raise ValueError(
+                    f"y has the label {labels.max()}, but the model's classes are 0 to {self._classes - 1}"
+                )
         weights = nests.map_leaves(lambda w: np.asarray(w, np.float64), examples.sample_weight)
         return for_device(self.ops, self.model, examples._replace(sample_weight=weights))
 
@@ -214,6 +227,19 @@ def replaced(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
                 stack.callback(attributes.pop, name)
             attributes[name] = value
         yield
+
+
+def _listed(metrics: Any) -> Any:
+    return metrics if isinstance(metrics, (list, tuple, dict)) else [metrics]
+
+
+def _sparse_classes(loss: Any, outputs: Any) -> int | None:
+    """The number of classes, if the one output's labels must be below it."""
+    name = getattr(getattr(loss, "fn", loss), "__name__", loss)
+    options = getattr(loss, "_fn_kwargs", {})
+    is_plain = options.get("ignore_class") is None and options.get("axis", -1) == -1
+    is_sparse = name == "sparse_categorical_crossentropy" and is_plain
+    return outputs.shape[-1] if is_sparse and hasattr(outputs, "shape") else None
 
 
 def _refuse_custom_training(keras: Any, model: Any) -> None:

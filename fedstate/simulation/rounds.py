@@ -149,6 +149,10 @@ class Rounds:
 def _added(fold: Fold, inputs: Inputs, done: Done) -> Done:
     """With the partial result in place of the trained weights."""
     chunk = Chunk(done.result[0], done.result[1], done.weights, done.positions)
+    if fold.reveals_non_finite and not fold.ops.compiles:
+        partial, sound = fold.add(inputs, None, chunk, stacked=True, screen=False)
+        if fold.ops.all_finite(nests.leaves_of(partial)):
+            return done._replace(result=partial, sound=sound)
     partial, sound = fold.add(inputs, None, chunk, stacked=True)
     return done._replace(result=partial, sound=sound)
 

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import attrs
@@ -27,6 +27,11 @@ class Runtime:
     plan: Plan
     device: Any
     cluster: Cluster | None
+    # Kept from round to round: a new thread is slow on its first calls.
+    _pool: ThreadPoolExecutor = attrs.field(
+        init=False,
+        default=attrs.Factory(lambda self: ThreadPoolExecutor(self.plan.workers), takes_self=True),
+    )
 
     def compile(self, function: Callable[..., T], calls_model: bool) -> Callable[..., T]:
         """Where the model cannot run under XLA, the arithmetic around it still does."""
@@ -103,10 +108,12 @@ class Runtime:
             yield from map(run, jobs)
             return
         waiting: collections.deque[Future[T]] = collections.deque()
-        with ThreadPoolExecutor(workers) as pool:
+        try:
             for job in jobs:
-                waiting.append(pool.submit(run, job))
+                waiting.append(self._pool.submit(run, job))
                 if len(waiting) > workers + 1:
                     yield waiting.popleft().result()
             while waiting:
                 yield waiting.popleft().result()
+        finally:
+            wait([future for future in waiting if not future.cancel()])

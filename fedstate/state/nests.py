@@ -14,8 +14,9 @@ import numpy as np
 import optree
 
 _NAMESPACE = "fedstate"
-_seen: set[type] = {np.ndarray}
-_seen_lock = threading.Lock()
+_leaf_kinds: set[type] = {np.ndarray}
+_container_kinds: set[type] = set()
+_learning = threading.Lock()
 
 
 def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:
@@ -23,12 +24,11 @@ def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     while True:
         leaves, structure = optree.tree_flatten(nest, is_leaf, namespace=_NAMESPACE)
         kinds = set(map(type, itertools.filterfalse(is_leaf, leaves) if is_leaf else leaves))
-        if kinds <= _seen:
+        if kinds <= _leaf_kinds:
             return leaves, structure
-        with _seen_lock:
-            for kind in kinds - _seen:
-                _register(kind)
-                _seen.add(kind)
+        with _learning:
+            for kind in kinds - _leaf_kinds - _container_kinds:
+                (_container_kinds if _register(kind) else _leaf_kinds).add(kind)
 
 
 def leaves_of(nest: Any) -> list[Any]:
@@ -50,7 +50,9 @@ def field_names(kind: type) -> Sequence[str] | None:
     return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
 
 
-def _register(kind: type) -> None:
+def _register(kind: type) -> bool:
+    """Teaches optree a kind of container; False if it is none."""
+
     def register(split: Callable[[Any], Any], build: Callable[[Any, Any], Any]) -> None:
         optree.register_pytree_node(kind, split, build, namespace=_NAMESPACE)
 
@@ -76,3 +78,6 @@ def _register(kind: type) -> None:
         register(split_mapping, build_mapping)
     elif issubclass(kind, (list, tuple)):
         register(lambda items: (list(items), None), lambda _, items: kind(list(items)))
+    else:
+        return False
+    return True

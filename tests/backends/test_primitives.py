@@ -5,7 +5,7 @@ import pytest
 from support import assert_close
 
 import fedstate as fs
-from fedstate.backends import numpy_backend, threads
+from fedstate.backends import host_kernels, numpy_backend, threads
 from fedstate.backends.networks import network
 from fedstate.backends.tiles import Spec, tiling
 
@@ -37,7 +37,7 @@ def test_threads_tiles_and_networks_agree_with_plain_numpy(clients, stacked, mon
     monkeypatch.setattr(threads, "_LEAST_VALUES", 1)
     monkeypatch.setattr(numpy_backend, "_TILE_WIDTH", 1500)
     monkeypatch.setattr(numpy_backend, "_TILE_VALUES", 40_000)
-    monkeypatch.setattr(numpy_backend, "_NETWORK_COLUMNS_PER_ROW", 1)
+    monkeypatch.setattr(host_kernels, "_NETWORK_COLUMNS_PER_ROW", 1)
     rng = np.random.default_rng(clients)
     shapes = [(2, 4001), (7,), (), (0, 3), (300, 90), (5, 5)]
     leaves = [rng.normal(size=(clients, *shape)).astype("f4") for shape in shapes]

@@ -109,6 +109,14 @@ def test_large_strided_leaves_are_written_in_little_memory(path):
     assert_same(load(path), state)
 
 
+def test_a_leaf_over_2_gb(path):
+    row = np.frombuffer(bytes(range(251)) * 4096, np.uint8)
+    save(path, fs.ServerState(fs.ModelWeights([np.broadcast_to(row, (2100, len(row)))])))
+    (leaf,) = load(path).model.trainable
+    path.unlink()
+    assert leaf.nbytes > 2**31 and all(np.array_equal(found, row) for found in leaf)
+
+
 def test_a_state_moves_between_backends_and_training_goes_on(path, kind):
     server = fs.Server(optimizer=fs.optimizers.sgd(1.0, momentum=0.9))
     first = server.initialize(fs.ModelWeights([kind(0, "f8"), kind(2, ml_dtypes.bfloat16)]))

@@ -236,6 +236,8 @@ class OwnStep(keras.Sequential):
         (lambda: {"client": fs.Client(keras.optimizers.SGD())}, "fs.optimizers.sgd"),
         (lambda: {"model": OwnStep([layers.Dense(3)])}, "overrides train_step"),
         (lambda: {"model": sequential((5,), layers.Dense(3))}, "shape"),
+        (lambda: {"raw": {0: (np.ones((2, 4)), [1, 3])}}, "label 3, but .* 0 to 2"),
+        (lambda: {"raw": {0: (np.ones((2, 4)), ["cat", "dog"])}}, "y is text"),
         (lambda: {"model": "mlp"}, "must be a keras.Model"),
         (
             lambda: {
@@ -248,7 +250,7 @@ class OwnStep(keras.Sequential):
 )
 def test_what_cannot_work_raises_before_training(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        simulation(**{"model": mlp(), **options()}, raw=clients([5, 0, 5]))
+        simulation(**{"model": mlp(), "raw": clients([5, 0, 5]), **options()})
 
 
 def test_a_missing_gpu_is_an_error():
@@ -324,3 +326,12 @@ def test_the_next_cohort_is_read_while_this_one_trains():
     wait = lambda deltas, ids: deltas if both_read.wait(60) else None  # noqa: E731
     sim = fs.Simulation(linear(), "mse", data, clients_per_round=3, transform_updates=wait)
     assert sim.run(sim.initialize(), 2)[0].round_num == 2 and len(loaded) == 7
+
+
+def test_evaluation_compiles_once_for_clients_of_all_sizes(monkeypatch):
+    sim = simulation(mlp(), clients([5]), metrics="accuracy")
+    state = sim.initialize()
+    sim.evaluate(state, clients([3])[0])
+    monkeypatch.setattr(sim._runtime.learner, "evaluate", None)
+    data = fs.FederatedData.from_clients(clients(range(1, 100)))
+    assert len(sim.evaluate(state, data, per_client=True)) == 99
