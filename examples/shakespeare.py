@@ -22,7 +22,7 @@ LENGTH = 80
 
 def windows_by_speaker(text: str) -> tuple[dict[str, np.ndarray], int]:
     """Each speaker's rows of LENGTH + 1 codes, padded with 0, and the number of codes."""
-    lines = collections.defaultdict(list)
+    lines: dict[str, list[str]] = collections.defaultdict(list)
     for speech in text.split("\n\n"):
         speaker, _, words = speech.strip().partition("\n")
         lines[speaker.removesuffix(":")] += words.splitlines()

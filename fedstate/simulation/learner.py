@@ -142,7 +142,8 @@ class Learner(abc.ABC):
             # Keras would give NaN for these on TensorFlow, and a loss of zero on JAX.
             if self._classes and labels.size and labels.max() >= self._classes:
                 raise ValueError(
-                    f"y has the label {labels.max()}, but the model's classes are 0 to {self._classes - 1}"
+                    f"y has the label {labels.max()}, but the model's classes are "
+                    f"0 to {self._classes - 1}"
                 )
         weights = nests.map_leaves(lambda w: np.asarray(w, np.float64), examples.sample_weight)
         return for_device(self.ops, self.model, examples._replace(sample_weight=weights))
