@@ -3,7 +3,6 @@
 The run is interrupted half way, as by Ctrl-C, and resumes from its checkpoints.
 """
 
-import signal
 import tempfile
 from typing import Any
 
@@ -37,7 +36,7 @@ def pretrained(x: np.ndarray, y: np.ndarray) -> Any:
 
 def press_ctrl_c_half_way(state: fs.ServerState, report: fs.Report) -> None:
     if state.round_num == ROUNDS.value // 2:
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt
 
 
 def main(argv: list[str]) -> None:

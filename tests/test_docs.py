@@ -22,7 +22,7 @@ def code_of(page):
     return "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
     if not importlib.util.find_spec(NEEDS.get(page.name, "fedstate")):
         pytest.skip(f"needs {NEEDS[page.name]}")

@@ -145,7 +145,7 @@ def make_plan(
     chunks = width * math.ceil(cohort / width / min(max(fitting, 1), _MOST_CLIENTS))
     chunk_size = choose(
         "chunk_size",
-        (chunks == width, math.ceil(cohort / chunks), "the cohort, shared among the workers or devices"),
+        (chunks == width, math.ceil(cohort / chunks), "an equal share for each worker or device"),
         (True, math.ceil(cohort / chunks), f"at most {_MOST_CLIENTS} clients and {limit}"),
     )
     if cluster:
