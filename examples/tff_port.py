@@ -10,6 +10,7 @@ from sklearn.datasets import load_digits
 import fedstate as fs
 import fedstate.tff
 
+tf.keras.utils.set_random_seed(0)
 x, y = load_digits(return_X_y=True)
 x = (x / 16).astype("float32")
 datasets = [tf.data.Dataset.from_tensor_slices((x[i::5], y[i::5])).batch(20) for i in range(5)]

@@ -26,6 +26,7 @@ def train(process: int, address: str) -> None:
 
     import fedstate as fs
 
+    keras.utils.set_random_seed(0)
     x, y = load_digits(return_X_y=True)
     sim = fs.Simulation(
         keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")]),

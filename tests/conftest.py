@@ -18,6 +18,12 @@ DATA = pathlib.Path(
 )
 
 
+@pytest.fixture(autouse=True)
+def seeded_models(request):
+    if {"keras", "layers", "mlp"} & set(vars(request.module)):
+        importlib.import_module("keras").utils.set_random_seed(0)
+
+
 @pytest.fixture(params=["numpy", *FRAMEWORKS])
 def kind(request):
     """Makes arrays of each installed framework."""
