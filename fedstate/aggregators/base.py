@@ -36,7 +36,7 @@ class Context(NamedTuple):
         return self.ops.cast(value, self.dtype)
 
     def zeros(self) -> list[Array]:
-        return [self.ops.full(leaf.shape, 0, leaf.dtype) for leaf in self.leaves]
+        return self.ops.zeros(self.leaves)
 
 
 class Result(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedstate.backends import Array, Backend, dtypes
+from fedstate.backends import Array, Backend
 from fedstate.backends.base import Rows
 
 
@@ -32,10 +32,12 @@ class Cohort(NamedTuple):
         return self.weights > 0
 
     def count(self, ops: Backend) -> Array:
-        return count(ops, self.present)
+        return ops.count(self.present)
 
     def keep(self, ops: Backend, mask: Array) -> Cohort:
         """Only the clients in `mask`."""
+        if not ops.compiles and ops.count(mask) == len(mask):
+            return self
         vectors = (ops.keep_entries(vector, mask) for vector in self[1:])
         return Cohort(ops.keep(self.deltas, mask), *vectors)
 
@@ -46,6 +48,8 @@ class Cohort(NamedTuple):
 
     @classmethod
     def join(cls, ops: Backend, chunks: Sequence[Cohort]) -> Cohort:
+        if len(chunks) == 1:
+            return chunks[0]
         deltas, *vectors = zip(*chunks, strict=True)
         return cls(ops.join(deltas), *(ops.concatenate(parts, 0) for parts in vectors))
 
@@ -55,10 +59,6 @@ class Selection(NamedTuple):
 
     positions: Array
     chosen: Array
-
-
-def count(ops: Backend, mask: Array) -> Array:
-    return ops.cast(ops.sum(ops.cast(mask, dtypes.INT32)), dtypes.INT32)
 
 
 def l2_norms(ops: Backend, deltas: Rows, weights: Array) -> tuple[Array, Array]:

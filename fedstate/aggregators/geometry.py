@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedstate.aggregators.base import Context
-from fedstate.aggregators.cohort import Cohort, count, zeros_like
+from fedstate.aggregators.cohort import Cohort, zeros_like
 from fedstate.aggregators.order_statistics import column_median
 from fedstate.backends import Array, Backend
 
@@ -75,7 +75,7 @@ class Geometry(NamedTuple):
 def upper_median(ops: Backend, values: Array, present: Array) -> Array:
     """Along the last axis, which has an entry for each client."""
     ordered = ops.sort(ops.where(present, values, ops.cast(np.inf, ops.dtype(values))), -1)
-    return ops.take(ordered, count(ops, present) // 2, axis=-1)
+    return ops.take(ordered, ops.count(present) // 2, axis=-1)
 
 
 def identity(ops: Backend, vector: Array) -> Array:

@@ -7,14 +7,14 @@ from fractions import Fraction
 import attrs
 
 from fedstate.aggregators.base import Aggregator, Context, Result, WholeCohort
-from fedstate.aggregators.cohort import Cohort, count
+from fedstate.aggregators.cohort import Cohort
 from fedstate.backends import Array, Backend
 from fedstate.settings import checked, real
 
 
 def column_median(ops: Backend, columns: Array, present: Array) -> Array:
     """The median of each column's present rows; of an even number, the mean of the middle two."""
-    n = count(ops, present)
+    n = ops.count(present)
     return ops.rank_mean(columns, present, (n - 1) // 2, n // 2 + 1)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedstate.aggregators.average import share
 from fedstate.aggregators.base import Aggregator, Context, Result, WholeCohort
-from fedstate.aggregators.cohort import Cohort, Selection, count
+from fedstate.aggregators.cohort import Cohort, Selection
 from fedstate.aggregators.geometry import Geometry, upper_median
 from fedstate.backends import Array, Backend, dtypes
 from fedstate.settings import checked, whole
@@ -32,7 +32,7 @@ class _Scores:
     def among(self, members: Array) -> Array:
         """Each client's sum of squared distances to its n - f - 2 nearest other members."""
         ops = self._ops
-        neighbours = ops.maximum(count(ops, members) - self._num_byzantine - 2, 1)
+        neighbours = ops.maximum(ops.count(members) - self._num_byzantine - 2, 1)
         eligible = ops.take(members, self._nearest, axis=0) & self._other
         near = eligible & (ops.cumsum(ops.cast(eligible, dtypes.INT32), 1) <= neighbours)
         zero = ops.cast(0, ops.dtype(self._distances))
@@ -86,7 +86,7 @@ class Bulyan(WholeCohort):
         def without_best(left: Array) -> Array:
             return left & ~_lowest(ops, scores.tie_ranks, _lowest(ops, scores.among(left), left))
 
-        left = ops.while_loop(lambda left: count(ops, left) > spare, without_best, cohort.present)
+        left = ops.while_loop(lambda left: ops.count(left) > spare, without_best, cohort.present)
         chosen = cohort.present & ~left
         selected = cohort.keep(ops, chosen)
         delta = ops.map_columns(
@@ -101,7 +101,7 @@ def _mean_around_median(ops: Backend, columns: Array, present: Array, spare: int
 
     In sorted order the rest are adjacent; of two equally far values the lower stays.
     """
-    ordered, n, dtype = ops.sort_columns(columns, present), count(ops, present), ops.dtype(columns)
+    ordered, n, dtype = ops.sort_columns(columns, present), ops.count(present), ops.dtype(columns)
 
     def rank(index: Array) -> Array:
         return ops.take(ordered, ops.maximum(ops.minimum(index, n - 1), 0), axis=0)

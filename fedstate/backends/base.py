@@ -75,17 +75,27 @@ class Backend(abc.ABC):
     def full(self, shape: Sequence[int], value: float, dtype: np.dtype) -> Array:
         return self.broadcast_to(self.cast(value, dtype), tuple(shape))
 
+    def zeros(self, specs: tuple[Spec, ...]) -> list[Array]:
+        return [self.full(shape, 0, dtype) for dtype, shape in specs]
+
+    def count(self, mask: Array) -> Array:
+        """How many values are true, as int32."""
+        return self.cast(self.sum(self.cast(mask, dtypes.INT32)), dtypes.INT32)
+
     def dtype(self, array: Array) -> np.dtype:
         return np.dtype(array.dtype)
 
     def spec(self, array: Array) -> Spec:
         return Spec(self.dtype(array), tuple(array.shape))
 
+    def specs(self, leaves: Sequence[Array]) -> tuple[Spec, ...]:
+        return tuple(map(self.spec, leaves))
+
     def working_dtype(self, dtype: np.dtype) -> np.dtype:
         """The float dtype in which values of `dtype` are summed."""
         return dtypes.FLOAT32 if dtypes.is_float(dtype) and dtype.itemsize <= 4 else dtypes.FLOAT64
 
-    def working_specs(self, specs: Sequence[Spec]) -> tuple[Spec, ...]:
+    def working_specs(self, specs: tuple[Spec, ...]) -> tuple[Spec, ...]:
         return tuple(Spec(self.working_dtype(spec.dtype), spec.shape) for spec in specs)
 
     def to_numpy(self, array: Array) -> np.ndarray:

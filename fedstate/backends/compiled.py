@@ -125,13 +125,12 @@ class CompiledBackend(Backend):
         return self.concatenate(flat, 1)[present]
 
     def map_columns(self, function: Callable[[Array], Array], rows: Rows) -> list[Array]:
-        specs, plan = self._tiling(rows)
+        plan = self._tiling(rows)
         parts = {dtype: [self.full((0,), 0, dtype)] for dtype in plan.sizes}
         for tile, columns in self._read(rows, plan):
             parts[tile.dtype].append(function(columns))
         flat = {dtype: self.concatenate(results, 0) for dtype, results in parts.items()}
-        spans = zip(specs, plan.spans, strict=True)
-        return [self.reshape(flat[spec.dtype][span], spec.shape) for spec, span in spans]
+        return [self.reshape(flat[dtype][span], shape) for dtype, span, shape in plan.places]
 
     def reduce_columns(
         self,
@@ -140,7 +139,7 @@ class CompiledBackend(Backend):
         rows: Rows,
         start: T,
     ) -> T:
-        for _, columns in self._read(rows, self._tiling(rows)[1]):
+        for _, columns in self._read(rows, self._tiling(rows)):
             start = combine(start, self.cast(function(columns), self.dtype(start)))
         return start
 
@@ -199,10 +198,10 @@ class CompiledBackend(Backend):
             rows[low], rows[high] = self.minimum(a, b), self.maximum(a, b)
         return self.stack(rows) if stack else rows
 
-    def _tiling(self, rows: Rows) -> tuple[tuple[Spec, ...], Tiling]:
+    def _tiling(self, rows: Rows) -> Tiling:
         specs = self.leaf_specs(rows)
         width = max(sum(spec.size for spec in specs) // _TILES, _LEAST_TILE_WIDTH)
-        return specs, tiling(specs, width)
+        return tiling(specs, width)
 
     def _read(self, rows: Rows, plan: Tiling) -> Iterator[tuple[Tile, Array]]:
         for tile in plan.tiles:

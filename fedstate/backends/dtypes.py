@@ -19,5 +19,12 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype.kind == "f" or dtype.name.startswith(("bfloat", "float"))
 
 
+def standard(dtype: np.dtype) -> np.dtype:
+    """In this machine's byte order, and `STRING` for text."""
+    if dtype.kind in "SUOT":
+        return STRING
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def is_integer(dtype: np.dtype) -> bool:
     return dtype.kind in "iu"

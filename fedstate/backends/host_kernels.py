@@ -1,4 +1,4 @@
-"""Order statistics and the Gram matrix of one [clients, width] tile, in NumPy."""
+"""Order statistics, norms and the Gram matrix of one [clients, width] tile, in NumPy."""
 
 from __future__ import annotations
 
@@ -34,6 +34,10 @@ def ranks(columns: np.ndarray, first: int, last: int) -> tuple[np.ndarray, list[
     if spare != clients:
         columns[spare] = rows[clients]
     return columns, [spare if place == clients else place for place in places[first:last]]
+
+
+def row_squares(columns: np.ndarray) -> np.ndarray:
+    return np.matmul(columns[:, None, :], columns[:, :, None])[:, 0, 0]
 
 
 def gram(columns: np.ndarray) -> np.ndarray:

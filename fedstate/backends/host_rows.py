@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 
-from fedstate.backends import dtypes, offsets
+from fedstate.backends import dtypes, offsets, threads
 from fedstate.backends.base import Backend, Rows
-from fedstate.backends.tiles import Piece, Spec, Tile
+from fedstate.backends.host_leaves import SMALL_LEAF, Buffers, end_to_end, parts_of, read_flat
+from fedstate.backends.tiles import Piece, Spec, Tile, Tiling, tiling
+
+# A tile is wide enough to hide the cost of a NumPy call, and small enough to stay in cache.
+TILE_WIDTH = 1 << 17
+TILE_VALUES = 1 << 21
+# Rows a power of two apart would evict each other from the cache.
+_ROW_PADDING = 16
 
 
-class Block(NamedTuple):
-    """One client's leaves, or else the `rows` of leaves that have a client axis."""
-
-    leaves: Sequence[np.ndarray]
-    rows: np.ndarray | None = None
+# One client's leaves and None, or else leaves that have a client axis and some of their rows.
+Block = tuple[Sequence[np.ndarray], np.ndarray | None]
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class HostRows(Sequence[np.ndarray]):
     """`(values - origin) * scales`, never formed as a whole: a copy costs more than most rules."""
 
@@ -35,11 +39,15 @@ class HostRows(Sequence[np.ndarray]):
 
     @classmethod
     def of(cls, ops: Backend, rows: Rows) -> HostRows:
-        if isinstance(rows, HostRows):
+        if type(rows) is HostRows:
             return rows
         clients = len(rows[0]) if rows else 0
         specs = tuple(Spec(leaf.dtype, leaf.shape[1:]) for leaf in rows)
-        return cls(ops, specs, [Block(rows, np.arange(clients))], clients)
+        return cls(ops, specs, [(rows, np.arange(clients))], clients)
+
+    @property
+    def is_stacked(self) -> bool:
+        return bool(self.blocks) and self.blocks[0][1] is not None
 
     def __len__(self) -> int:
         return len(self.specs)
@@ -53,19 +61,37 @@ class HostRows(Sequence[np.ndarray]):
 
     def read_leaf(self, leaf: int, out: np.ndarray) -> np.ndarray:
         spec = self.specs[leaf]
-        whole = slice(0, spec.size)
-        return self.read(Tile(spec.dtype, (Piece(leaf, (), spec.shape, whole),), whole), out)
+        return self.read(Tile.of(spec.dtype, [Piece(leaf, (), spec.shape, slice(0, spec.size))]), out)
+
+    def with_scales(self, scales: np.ndarray | None) -> HostRows:
+        return attrs.evolve(self, scales=scales)
+
+    def plan(self) -> tuple[Tiling, int]:
+        """Tiles that hold every client but only a small part of the cohort, and their threads."""
+        values = self.clients * tiling(self.specs, TILE_WIDTH).size
+        thread_count = threads.threads_for(values)
+        budget = min(TILE_VALUES, max(values // (16 * thread_count), TILE_WIDTH))
+        width = min(TILE_WIDTH, max(budget // max(self.clients, 1), 1))
+        return tiling(self.specs, width), thread_count
+
+    def allocate(self, plan: Tiling) -> Buffers:
+        """Room for one result."""
+        return {kind: np.empty(n, self.ops.working_dtype(kind)) for kind, n in plan.sizes.items()}
+
+    def small_matrix(self, plan: Tiling) -> np.ndarray | None:
+        """All deltas as a new [clients, values] matrix, if they are of one dtype and fit a tile."""
+        is_small = len(plan.tiles) == len(plan.sizes) == 1 and self.clients * plan.size <= TILE_WIDTH
+        return self.read(plan.tiles[0]) if is_small and self.clients else None
 
     def select(self, mask: np.ndarray) -> HostRows:
-        if not self.specs or mask.all():
+        if not self.specs or np.count_nonzero(mask) == len(mask):
             return self
-        blocks, start = [], 0
-        for block in self.blocks:
-            stop = start + (1 if block.rows is None else len(block.rows))
-            if block.rows is None:
-                blocks += [block] if mask[start] else []
-            elif mask[start:stop].any():
-                blocks.append(Block(block.leaves, block.rows[mask[start:stop]]))
+        blocks: list[Block] = []
+        start = 0
+        for leaves, rows in self.blocks:
+            stop = start + (1 if rows is None else len(rows))
+            if mask[start:stop].any():
+                blocks.append((leaves, None if rows is None else rows[mask[start:stop]]))
             start = stop
         scales = None if self.scales is None else self.scales[mask]
         return attrs.evolve(self, blocks=blocks, clients=int(mask.sum()), scales=scales)
@@ -78,38 +104,47 @@ class HostRows(Sequence[np.ndarray]):
         is_plain = self.origin is None and self.scales is None and len(tile.pieces) == 1
         if not is_plain or tile.dtype != self.ops.working_dtype(tile.dtype):
             return None
-        if all(block.rows is None for block in self.blocks):
-            return [read_flat(block.leaves, tile) for block in self.blocks]
+        if not self.is_stacked:
+            return [read_flat(leaves, tile) for leaves, _ in self.blocks]
         (leaves, rows), (leaf, where, _, _) = self.blocks[0], tile.pieces[0]
         if len(self.blocks) > 1 or rows is None:
             return None
         return leaves[leaf][(_as_index(rows), *where)].reshape(self.clients, tile.width)
 
-    def read(self, tile: Tile, out: np.ndarray) -> np.ndarray:
-        """Fills `out`, [clients, width] in the working dtype, with the deltas of `tile`."""
+    def each(self, tiles: Sequence[Tile]) -> Iterator[tuple[Tile, np.ndarray]]:
+        """The deltas of one tile after another, in memory that the next one reuses."""
+        if len(tiles) == 1:
+            return iter([(tiles[0], self.read(tiles[0]))])
+        workspace = Workspace(self, tiles)
+        return ((tile, workspace.read(self, tile)) for tile in tiles)
+
+    def read(self, tile: Tile, out: np.ndarray | None = None) -> np.ndarray:
+        """The deltas of `tile`, [clients, width] in the working dtype, in `out` or a new array."""
         origin = None if self.origin is None else read_flat(self.origin, tile)
+        working = self.ops.working_dtype(tile.dtype) if out is None else out.dtype
         if origin is None or (
             dtypes.is_float(tile.dtype) and (self.is_finite or np.isfinite(origin).all())
         ):
-            self._gather(tile, out, origin)
+            out = self._gather(tile, working, out, origin)
         else:
-            values = np.empty(out.shape, tile.dtype)
-            self._gather(tile, values, None)
-            out[...] = offsets.subtract(self.ops, values, origin)
+            deltas = offsets.subtract(self.ops, self._gather(tile, tile.dtype, None, None), origin)
+            out = _into(out, deltas, working)
         if self.scales is not None:
-            out *= self.scales.astype(out.dtype)[:, None]
+            out *= self.scales.astype(working)[:, None]
         return out
 
-    def _gather(self, tile: Tile, out: np.ndarray, origin: np.ndarray | None) -> None:
+    def _gather(
+        self, tile: Tile, dtype: np.dtype, out: np.ndarray | None, origin: np.ndarray | None
+    ) -> np.ndarray:
         """Threads wait for each other outside NumPy's calls, so the loops do little else."""
         if origin is not None:
-            origin = origin.astype(out.dtype, copy=False)
-        if len(tile.pieces) > 1 and all(block.rows is None for block in self.blocks):
-            for row, block in zip(out, self.blocks, strict=True):
-                np.concatenate(_parts(block.leaves, tile), axis=None, out=row)
-            if origin is not None:
-                out -= origin
-            return
+            origin = origin.astype(dtype, copy=False)
+        if self.blocks and not self.is_stacked and tile.width <= SMALL_LEAF * len(tile.pieces):
+            parts = parts_of([leaves for leaves, _ in self.blocks], tile)
+            out = _into(out, end_to_end(parts, tile).reshape(self.clients, tile.width), dtype)
+            return out if origin is None else np.subtract(out, origin, out)
+        if out is None:
+            out = np.empty((self.clients, tile.width), dtype)
         for leaf, where, shape, columns in tile.pieces:
             targets, start = out[:, columns].reshape(len(out), *shape), 0
             minus = None if origin is None else origin[columns].reshape(shape)
@@ -125,16 +160,29 @@ class HostRows(Sequence[np.ndarray]):
                     target[...] = values
                 else:
                     np.subtract(values, minus, target)
+        return out
 
 
-def read_flat(leaves: Sequence[np.ndarray], tile: Tile) -> np.ndarray:
-    """One model's values in `tile`, as a view if that is possible."""
-    parts = _parts(leaves, tile)
-    return parts[0].reshape(-1) if len(parts) == 1 else np.concatenate(parts, axis=None)
+class Workspace:
+    """One thread's room for the deltas of any of its tiles."""
+
+    def __init__(self, host: HostRows, tiles: Sequence[Tile]) -> None:
+        width = max((tile.width for tile in tiles), default=0) + _ROW_PADDING
+        self._shape = (host.clients, width)
+        self._by_dtype: Buffers = {}
+
+    def read(self, host: HostRows, tile: Tile) -> np.ndarray:
+        dtype = host.ops.working_dtype(tile.dtype)
+        if dtype not in self._by_dtype:
+            self._by_dtype[dtype] = np.empty(self._shape, dtype)
+        return host.read(tile, self._by_dtype[dtype][: host.clients, : tile.width])
 
 
-def _parts(leaves: Sequence[np.ndarray], tile: Tile) -> list[np.ndarray]:
-    return [leaves[leaf][where] if where else leaves[leaf] for leaf, where, _, _ in tile.pieces]
+def _into(out: np.ndarray | None, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if out is None:
+        return values.astype(dtype, copy=False)
+    out[...] = values
+    return out
 
 
 def _as_index(rows: np.ndarray) -> Any:

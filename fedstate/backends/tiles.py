@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,23 +35,38 @@ class Piece(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Pieces of one dtype, which fill `span` of that dtype's leaves laid end to end."""
+    """Pieces of one dtype, which fill `span` of that dtype's leaves laid end to end.
+
+    If they are whole and adjacent leaves, `whole_leaves` says which.
+    """
 
     dtype: np.dtype
     pieces: tuple[Piece, ...]
     span: slice
+    width: int
+    whole_leaves: slice | None
 
-    @property
-    def width(self) -> int:
-        return int(self.span.stop - self.span.start)
+    @classmethod
+    def of(cls, dtype: np.dtype, pieces: Sequence[Piece], start: int = 0) -> Tile:
+        width, first, stop = pieces[-1].columns.stop, pieces[0].leaf, pieces[-1].leaf + 1
+        is_whole = stop - first == len(pieces) and not any(piece.where for piece in pieces)
+        whole_leaves = slice(first, stop) if is_whole else None
+        return cls(dtype, tuple(pieces), slice(start, start + width), width, whole_leaves)
 
 
 class Tiling(NamedTuple):
-    """`tiles` cover every leaf; leaf i is `spans[i]` of the `sizes[dtype]` values of its dtype."""
+    """`tiles` cover the leaves of `specs`, which have `size` values, or `sizes` by dtype.
 
+    `places` has each leaf's dtype, its span of that dtype's values, and its shape, and
+    `first_leaves` the index of each dtype's first leaf.
+    """
+
+    specs: tuple[Spec, ...]
     tiles: tuple[Tile, ...]
-    spans: tuple[slice, ...]
+    places: tuple[tuple[np.dtype, slice, tuple[int, ...]], ...]
     sizes: dict[np.dtype, int]
+    size: int
+    first_leaves: dict[np.dtype, int]
 
 
 @functools.lru_cache(maxsize=64)
@@ -59,11 +74,11 @@ def tiling(specs: tuple[Spec, ...], width: int) -> Tiling:
     """Tiles of at most `width` values. They depend on nothing else, so sums are repeatable."""
     sizes: dict[np.dtype, int] = {}
     groups: dict[np.dtype, list[list[Piece]]] = {}
-    spans = []
+    places = []
     for leaf, spec in enumerate(specs):
         start = sizes.get(spec.dtype, 0)
         sizes[spec.dtype] = start + spec.size
-        spans.append(slice(start, start + spec.size))
+        places.append((spec.dtype, slice(start, start + spec.size), spec.shape))
         group = groups.setdefault(spec.dtype, [])
         for where, shape in _split(spec.shape, width) if spec.size else ():
             size = math.prod(shape)
@@ -74,11 +89,12 @@ def tiling(specs: tuple[Spec, ...], width: int) -> Tiling:
             group[-1].append(Piece(leaf, where, shape, slice(used, used + size)))
     tiles = []
     for dtype, group in groups.items():
-        stop = 0
+        start = 0
         for pieces in group:
-            start, stop = stop, stop + pieces[-1].columns.stop
-            tiles.append(Tile(dtype, tuple(pieces), slice(start, stop)))
-    return Tiling(tuple(tiles), tuple(spans), sizes)
+            tiles.append(Tile.of(dtype, pieces, start))
+            start += tiles[-1].width
+    first_leaves = {spec.dtype: leaf for leaf, spec in reversed([*enumerate(specs)])}
+    return Tiling(specs, tuple(tiles), tuple(places), sizes, sum(sizes.values()), first_leaves)
 
 
 def _split(shape: tuple[int, ...], width: int) -> Iterator[tuple[tuple[Any, ...], tuple[int, ...]]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -14,10 +14,11 @@ from fedstate import aggregators
 from fedstate.aggregators.average import Mean
 from fedstate.backends import NUMPY, Array, backend_of, without_autograph
 from fedstate.backends.tiles import Spec
-from fedstate.server.feeding import Arrival, Feeder, valid_weight
+from fedstate.server.feeding import Feeder, valid_weight
 from fedstate.server.fold import Inputs
 from fedstate.server.layout import Layout
 from fedstate.server.round import NOT_FINITE, why_skipped
+from fedstate.server.runner import Fed
 from fedstate.settings import instance
 from fedstate.state import leaves
 from fedstate.state.validation import Template, WeightMismatchError
@@ -58,62 +59,95 @@ def aggregate(
     """
     instance("aggregator", aggregator, aggregators.Aggregator, "fs.aggregators.mean()")
     for name, given in (("values", values), ("weighting", weighting)):
-        if isinstance(given, (Mapping, str, bytes)):
+        if type(given) is not list and isinstance(given, (Mapping, str, bytes)):
             raise TypeError(f"{name} must have one item a client, and is a {type(given).__name__}")
     if getattr(values, "ndim", 0) > 0 and hasattr(values, "dtype") and values.dtype != object:
         values = Stacked(values)
     if isinstance(values, Stacked):
         template = Template(values.nest)
-        weights = [weight for _, weight in _weighted(range(_clients(template)), weighting)]
-        specs = [Spec(dtype, shape[1:]) for dtype, shape in template.specs]
-        layout = Layout.of(template, len(specs), specs)
-        first = [
-            None if index in layout.trainable else array[0, ...]
-            for index, array in enumerate(template.arrays)
-        ]
-        everyone = Arrival(template.arrays, np.array(weights), np.arange(len(weights), dtype="i4"))
-        fed = _feeder(template, layout, first, aggregator).stacked(everyone)
-    else:
+        weights = _weights(_clients(template), weighting)
+        first = [Spec(dtype, shape[1:]) for dtype, shape in template.specs]
+        call = _Call(template, Layout.of(template, len(first), first), aggregator, stacked=True)
+        positions = np.arange(len(weights), dtype=np.int32)
+        return call.result(call.feeder.stacked((template.arrays, np.array(weights), positions)))
+    if not isinstance(values, (list, tuple)):
         clients = _weighted(values, weighting)
         head = [*itertools.islice(clients, 1)]
-        if not head:
-            raise ValueError("there are no values to aggregate")
-        template = Template(head[0][0])
-        layout, first = Layout.of(template, len(template.specs)), template.arrays
-        arrivals = (
-            Arrival(template.match(value, f"client {i} does not fit client 0"), weight, i)
-            for i, (value, weight) in enumerate(itertools.chain(head, clients))
-        )
-        first = [None if i in layout.trainable else _copy(x) for i, x in enumerate(first)]
-        feeder = _feeder(template, layout, first, aggregator)
-        if isinstance(values, (list, tuple)):
-            fed = feeder.all_at_once(list(arrivals))
-        else:
-            fed = feeder.one_by_one(arrivals)
-    for position in fed.dropped:
-        warnings.warn(f"dropped client {position}: {NOT_FINITE}", RuntimeWarning, stacklevel=2)
-    if (reason := why_skipped(fed, aggregator)) or fed.outcome is None:
-        raise ValueError(f"cannot aggregate: {reason}")
-    first = [None if array is None else _copy(array) for array in first]
-    return template.build(layout.replace(first, fed.outcome.trainable, fed.outcome.statistics))
+        template = _first([value for value, _ in head])
+        call = _Call(template, Layout.of(template, len(template.specs)), aggregator)
+        pairs = enumerate(itertools.chain(head, clients))
+        arrivals = ((_matched(template, i, value), weight, i) for i, (value, weight) in pairs)
+        return call.result(call.feeder.one_by_one(arrivals))
+    template, weights = _first(values), _weights(len(values), weighting)
+    lists = template.match_lists(values)
+    if lists and aggregator == _MEAN and (mean := _finite_mean(template.specs, lists, weights)):
+        return mean
+    call = _Call(template, Layout.of(template, len(template.specs)), aggregator)
+    arrays = lists or [_matched(template, *pair) for pair in enumerate(values)]
+    return call.result(call.feeder.all_at_once([*zip(arrays, weights, itertools.count())]))
 
 
-def _feeder(
-    template: Template, layout: Layout, first: list[Array], aggregator: aggregators.Aggregator
-) -> Feeder:
-    keys = None
-    if private := aggregator.private_rule:
-        if others := [i for i in range(len(first)) if i not in layout.trainable]:
-            raise ValueError(
-                f"{template.paths[others[0]]}: private_mean can release only floats, and here "
-                f"there is no server's value to keep for {layout.specs[others[0]]}"
-            )
-        keys = private.draw_keys(len(first), 0)
-    # Large integers stay exact as offsets from a client, but a robust rule trusts no client.
-    origins = layout.split(first)[1]
-    if not isinstance(aggregator, Mean):
-        origins = [NUMPY.full(shape, 0, dtype) for dtype, shape in layout.split(layout.specs)[1]]
-    return Feeder(layout, aggregator, None, Inputs(None, origins, aggregator.initialize(), keys))
+class _Call:
+    """A round without a server: the first client stands in for it where a leaf needs one."""
+
+    def __init__(
+        self, template: Template, layout: Layout, rule: aggregators.Aggregator, stacked: bool = False
+    ) -> None:
+        self._template, self._layout, self._rule = template, layout, rule
+        others = sorted(set(range(len(layout.specs))).difference(layout.trainable))
+        keys = None
+        if private := rule.private_rule:
+            if others:
+                raise ValueError(
+                    f"{template.paths[others[0]]}: private_mean can release only floats, and here "
+                    f"there is no server's value to keep for {layout.specs[others[0]]}"
+                )
+            keys = private.draw_keys(len(layout.specs), 0)
+        self._first: list[Array] = [None] * len(layout.specs)
+        for index in others:
+            array = template.arrays[index][0, ...] if stacked else template.arrays[index]
+            self._first[index] = backend_of(array).snapshot(array)
+        # Large integers stay exact as offsets from a client, but a robust rule trusts no client.
+        origins = layout.split(self._first)[1]
+        if origins and not isinstance(rule, Mean):
+            origins = NUMPY.zeros(tuple(layout.split(layout.specs)[1]))
+        self.feeder = Feeder(layout, rule, None, Inputs(None, origins, rule.initialize(), keys))
+
+    def result(self, fed: Fed) -> Any:
+        for position in fed.dropped:
+            warnings.warn(f"dropped client {position}: {NOT_FINITE}", RuntimeWarning, stacklevel=3)
+        if (reason := why_skipped(fed, self._rule)) or fed.outcome is None:
+            raise ValueError(f"cannot aggregate: {reason}")
+        return self._template.build(self._layout.replace(self._first, *fed.outcome[:2]))
+
+
+def _finite_mean(specs: tuple[Spec, ...], clients: list[list[Array]], weights: list[float]) -> Any:
+    """The mean where it needs nothing of a fold, whose set-up costs more than a small sum."""
+    total = sum(weights)
+    if not total or NUMPY.working_specs(specs) != specs:
+        return None
+    with NUMPY.computing_on(specs):
+        rows = NUMPY.deltas(clients, None, specs, stacked=False, is_finite=True)
+        mean = NUMPY.weighted_sum(rows, np.array(weights) / total)
+    return list(mean) if NUMPY.all_finite(mean) else None
+
+
+def _first(values: Sequence[Any]) -> Template:
+    if not values:
+        raise ValueError("there are no values to aggregate")
+    return Template(values[0])
+
+
+def _matched(template: Template, position: int, value: Any) -> list[Array]:
+    return template.match(value, f"client {position} does not fit client 0")
+
+
+def _weights(clients: int, weighting: Any) -> list[float]:
+    if weighting is None:
+        return [1.0] * clients
+    if type(weighting) is list and len(weighting) == clients:
+        return list(map(valid_weight, range(clients), weighting))
+    return [weight for _, weight in _weighted(range(clients), weighting)]
 
 
 def _weighted(values: Iterable[Any], weighting: Any) -> Iterator[tuple[Any, float]]:
@@ -142,7 +176,3 @@ def _clients(template: Template) -> int:
     if not sizes or not sizes[0]:
         raise ValueError("there are no values to aggregate")
     return sizes[0]
-
-
-def _copy(array: Array) -> Array:
-    return backend_of(array).snapshot(array)

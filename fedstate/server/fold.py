@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fedstate.aggregators.average import Mean
 from fedstate.aggregators.base import Aggregator, Context
-from fedstate.aggregators.cohort import Cohort, count, l2_norms
+from fedstate.aggregators.cohort import Cohort, l2_norms
 from fedstate.backends import Array, Backend, dtypes, offsets
 from fedstate.optimizers import Optimizer
 from fedstate.server.layout import Layout
@@ -62,20 +62,22 @@ class Fold:
         self, ops: Backend, layout: Layout, aggregator: Aggregator, optimizer: Optimizer | None
     ) -> None:
         self.ops, self.layout, self.aggregator, self.optimizer = ops, layout, aggregator, optimizer
-        self._specs = tuple(map(tuple, layout.split(layout.specs)))
-        self._statistics_rule = aggregator.for_non_trainable if layout.statistics else None
-        is_wide = not ops.compiles or any(spec.dtype.itemsize == 8 for spec in sum(self._specs, ()))
+        trainable, statistics = self._specs = tuple(map(tuple, layout.split(layout.specs)))
+        self._working_specs = ops.working_specs(trainable), ops.working_specs(statistics)
+        self._statistics_rule = aggregator.for_non_trainable if statistics else None
+        self._rules = aggregator, self._statistics_rule
+        is_wide = not ops.compiles or any(s.dtype.itemsize == 8 for s in trainable + statistics)
         self.dtype = ops.working_dtype(dtypes.FLOAT64) if is_wide else dtypes.FLOAT32
-        rules = (aggregator, self._statistics_rule)
-        self.holds = tuple(rule is not None and rule.holds_cohort for rule in rules)
-        self._rules = rules
         # A finite mean proves that its inputs were finite, which can save a pass over them.
         self.reveals_non_finite = type(aggregator) is Mean
 
+    @property
+    def holds(self) -> tuple[bool, ...]:
+        """For both groups of leaves, whether its rule keeps the clients until the end."""
+        return tuple(rule is not None and rule.holds_cohort for rule in self._rules)
+
     def start(self, inputs: Inputs) -> Partial:
-        pairs = zip(self._rules, self._contexts(inputs), strict=True)
-        parts = (() if rule is None else rule.start(context) for rule, context in pairs)
-        return Partial(self.ops.cast(0, dtypes.INT32), *parts)
+        return self._start(self._contexts(inputs))
 
     def add(
         self,
@@ -90,24 +92,22 @@ class Fold:
         Without `screen` the values are taken to be finite, which needs `reveals_non_finite`.
         """
         ops, weights = self.ops, self.ops.cast(chunk.weights, self.dtype)
-        partial = self.start(inputs) if partial is None else partial
+        contexts = self._contexts(inputs)
+        partial = self._start(contexts) if partial is None else partial
         sound, cohorts = weights > 0, []
-        # Only a non-trainable weight, such as a mask, may be infinite.
-        groups = zip(chunk[:2], inputs[:2], self._specs, (True, False), strict=True)
-        for values, origin, specs, is_finite in groups:
-            deltas, norms = ops.deltas(values, origin, specs, stacked, is_finite), weights
+        for group, specs in enumerate(self._specs if self.layout.statistics else self._specs[:1]):
+            # Only a non-trainable weight, such as a mask, may be infinite.
+            deltas = ops.deltas(chunk[group], inputs[group], specs, stacked, is_finite=not group)
+            norms = weights if specs else weights * 0
             if screen and specs:
                 norms, finite = l2_norms(ops, deltas, weights)
                 sound = sound & finite
-            cohorts.append(
-                Cohort(deltas, weights, chunk.positions, norms if specs else weights * 0)
-            )
-        parts = zip(self._rules, self._contexts(inputs), partial[1:], cohorts, strict=True)
-        added = (
-            () if rule is None else rule.add(context, part, cohort.keep(ops, sound))
-            for rule, context, part, cohort in parts
-        )
-        return Partial(partial.clients + count(ops, sound), *added), sound
+            cohorts.append(Cohort(deltas, weights, chunk.positions, norms))
+        trainable = self.aggregator.add(contexts[0], partial.trainable, cohorts[0].keep(ops, sound))
+        statistics = partial.statistics
+        if (rule := self._statistics_rule) is not None:
+            statistics = rule.add(contexts[1], statistics, cohorts[1].keep(ops, sound))
+        return Partial(partial.clients + ops.count(sound), trainable, statistics), sound
 
     def merge(self, left: Partial, right: Partial) -> Partial:
         """Joins two partial results. Held clients are not passed through a compiled call."""
@@ -121,26 +121,29 @@ class Fold:
         )
         self._check(trainable, contexts[0])
         optimizer_state: Any = ()
-        if self.optimizer is None:
-            pairs = zip(trainable, self._specs[0], strict=True)
-            trainable = [ops.cast(leaf, spec.dtype) for leaf, spec in pairs]
-        else:
+        slots: list[list[Array]] = []
+        if self.optimizer is not None:
             assert inputs.trainable is not None
             rate = ops.cast(inputs.rate, self.dtype)
             optimizer_state, trainable = self.optimizer.apply(
                 ops, inputs.optimizer_state, inputs.trainable, trainable, rate, negate=True
             )
+            slots = [optimizer_state[name] for name in self.optimizer.slots]
+        elif self._specs[0] != self._working_specs[0]:
+            pairs = zip(trainable, self._specs[0], strict=True)
+            trainable = [ops.cast(leaf, spec.dtype) for leaf, spec in pairs]
         statistics, changes = inputs.statistics or [], []
         if self._statistics_rule is not None:
             changes = self._statistics_rule.finish(contexts[1], partial.statistics).delta
             (statistics,) = ops.map_leaves(
                 lambda old, change: (offsets.add(ops, old, change),), 1, statistics, changes
             )
-        states = nests.leaves_of((aggregator_state, optimizer_state))
-        floats = [leaf for leaf in states if dtypes.is_float(ops.dtype(leaf))]
-        finite = ops.all_finite([*trainable, *changes, *floats])
+        finite = ops.all_finite(trainable)
+        own = [x for x in nests.leaves_of(aggregator_state) if dtypes.is_float(ops.dtype(x))]
+        for others in filter(None, (changes, own, *slots)):
+            finite = finite & ops.all_finite(others)
         return Outcome(
-            trainable,
+            list(trainable),
             statistics,
             aggregator_state,
             optimizer_state,
@@ -159,15 +162,20 @@ class Fold:
 
         return list(map(merge_of, self._rules))
 
+    def _start(self, contexts: tuple[Context, Context]) -> Partial:
+        trainable, rule = self.aggregator.start(contexts[0]), self._statistics_rule
+        statistics = () if rule is None else rule.start(contexts[1])
+        return Partial(self.ops.cast(0, dtypes.INT32), trainable, statistics)
+
     def _contexts(self, inputs: Inputs) -> tuple[Context, Context]:
-        trainable, statistics = map(self.ops.working_specs, self._specs)
+        trainable, statistics = self._working_specs
         return (
             Context(self.ops, trainable, self.dtype, inputs.aggregator_state, inputs.keys),
             Context(self.ops, statistics, self.dtype),
         )
 
     def _check(self, delta: list[Array], context: Context) -> None:
-        found = tuple(map(self.ops.spec, delta))
+        found = self.ops.specs(delta)
         if found != context.leaves:
             raise ValueError(
                 f"{self.aggregator!r} returned {', '.join(map(str, found))} for deltas of "

@@ -14,10 +14,11 @@ from fedstate.aggregators.base import Aggregator
 from fedstate.aggregators.cohort import Selection
 from fedstate.backends import NUMPY, Array, backend_of
 from fedstate.optimizers import Optimizer
-from fedstate.server.feeding import Fed, refuse_traced
+from fedstate.server.feeding import refuse_traced
 from fedstate.server.fold import Inputs
 from fedstate.server.layout import Layout
 from fedstate.server.report import Report
+from fedstate.server.runner import Fed
 from fedstate.state import leaves, nests
 from fedstate.state.containers import ServerState
 from fedstate.state.swap import model_template
@@ -87,7 +88,7 @@ class Round:
         skipped = why_skipped(fed, self._aggregator)
         private = self._aggregator.private_rule
         log_dropped(self._aggregator, self.number + 1, dropped)
-        rule_state, measurements = self.inputs.aggregator_state, {}
+        rule_state, measurements, changes = self.inputs.aggregator_state, {}, {}
         if skipped or outcome is None:
             logging.warning("Round %d was skipped: %s", self.number + 1, skipped)
         else:
@@ -96,14 +97,13 @@ class Round:
             layout = self.layout
             old = layout.split(self.template.leaves)
             new = ([*map(_frozen_like, *pair)] for pair in zip(old, outcome, strict=False))
-            state = attrs.evolve(
-                state,
-                model=self.template.structure.unflatten(layout.replace(self.template.leaves, *new)),
-                optimizer_state=beside(self.inputs.trainable or (), outcome.optimizer_state),
-            )
+            model = self.template.structure.unflatten(layout.replace(self.template.leaves, *new))
+            optimizer_state = beside(self.inputs.trainable or (), outcome.optimizer_state)
+            changes = {"model": model, "optimizer_state": optimizer_state}
         counter = leaves.as_array(state.round_num)
         state = attrs.evolve(
             state,
+            **changes,
             delta_aggregate_state=rule_state,
             round_num=leaves.like(
                 state.round_num, np.asarray(self.number + 1, leaves.spec_of(counter).dtype)

@@ -143,7 +143,7 @@ class Server:
                 dropped[client] = str(error)
             else:
                 if weight:
-                    yield Arrival(arrays, weight, position)
+                    yield arrays, weight, position
 
 
 def plain_id(client_id: Any) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedstate.backends import NUMPY, Array, offsets, threads
-from fedstate.server.feeding import Arrival, Fed, Feeder
-from fedstate.server.fold import Chunk, Fold, Inputs, Outcome, Partial
+from fedstate.backends.base import T
+from fedstate.server.feeding import Feeder
+from fedstate.server.fold import Chunk, Fold, Inputs
+from fedstate.server.runner import Fed, Runner
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
 from fedstate.simulation.examples import Examples
@@ -60,11 +62,8 @@ class Rounds:
             self._resident = runtime.cluster.replicate(self._resident)
         first = len(learner.variables.trainable)
         aggregated = [learner.changing.index(i - first) for i in fold.layout.statistics]
-        self._add: Any = functools.partial(_added, fold)
-        self._finish = fold.finish
-        if fold.ops.compiles:
-            self._add = runtime.compile(self._add, calls_model=False)
-            self._finish = runtime.compile(fold.finish, calls_model=False)
+        self._runner = Runner(fold, self._compiled)
+        add = self._compiled(self._added)
 
         def train(start: Start, job: Job) -> Done:
             assert start.inputs.trainable is not None
@@ -74,43 +73,38 @@ class Rounds:
             return Done(weights, job.weights, job.positions, trained.totals)
 
         def train_and_add(start: Start, job: Job) -> Done:
-            return self._add(start.inputs, train(start, job))
+            return add(start.inputs, train(start, job))
 
         def whole_round(start: Start, job: Job) -> Done:
             done = train_and_add(start, job)
-            return done._replace(result=self._finish(start.inputs, done.result))
+            return done._replace(result=self._runner.finish(start.inputs, done.result))
 
         self._train, self._train_and_add = map(runtime.compile_job, (train, train_and_add))
         self._whole_round = runtime.compile_job(whole_round)
 
     def run(self, start: Start, jobs: Jobs) -> RoundResult:
         """Partial results are merged in the chunks' order, whichever worker ends first."""
-        fold, runtime, inputs = self._fold, self._runtime, start.inputs
-        # A Poisson sample soon needs the other functions too, so it does not compile this one.
-        is_whole = jobs.chunks == 1 and jobs.draw.sampling_rate == 1 and not runtime.cluster
-        is_whole = is_whole and fold.ops.compiles
-        function = self._whole_round if is_whole else self._train_and_add
-        if not fold.ops.compiles:
-            inputs, function = runtime.to_numpy(inputs), self._train
-
-        def fetched(done: Done) -> Done:
-            if fold.ops.compiles:
-                return Done(done.result, *runtime.to_numpy(done[1:]))
-            with NUMPY.computing_on(()):
-                return self._add(inputs, runtime.to_numpy(done))
-
+        fold, runtime = self._fold, self._runtime
+        start, is_whole = start._replace(examples=self._resident), False
+        if fold.ops.compiles:
+            # A Poisson sample soon needs the other functions too, so it does not compile this one.
+            is_whole = jobs.chunks == 1 and jobs.draw.sampling_rate == 1 and not runtime.cluster
+            function = self._whole_round if is_whole else self._train_and_add
+            inputs, fetched = start.inputs, self._from_device
+        else:
+            function, inputs = self._train, runtime.to_numpy(start.inputs)
+            fetched = functools.partial(self._added_on_host, inputs)
         result: Any = None
         dropped, positions, totals = [], [np.zeros(0, np.int32)], []
-        start = start._replace(examples=self._resident)
         with runtime.active(), threads.SERIAL_BLAS, NUMPY.computing_on(()):
             for done in runtime.each(function, start, jobs.makers, fetched):
                 result = done.result if result is None else fold.merge(result, done.result)
-                dropped += done.positions[(done.weights > 0) & ~done.sound].tolist()
+                dropped += self._runner.dropped(done, done.sound)
                 positions.append(done.positions[done.sound])
                 totals.append(_rows(done.totals, done.sound))
             counted = np.concatenate(positions)
             if not is_whole:
-                result = self._finished(inputs, result, len(counted))
+                result = self._runner.finished(inputs, result, len(counted))
         fed = Fed(result, len(counted), dropped)
         return RoundResult(fed, counted, joined(totals) if totals else None)
 
@@ -135,26 +129,30 @@ class Rounds:
         with NUMPY.computing_on(()):
             values = [offsets.add(NUMPY, *pair) for pair in zip(origins, changed, strict=True)]
         leaves = fold.layout.replace([None] * len(fold.layout.specs), values, statistics)
-        fed = feeder.stacked(Arrival(leaves, weights.astype(np.float64), positions))
+        fed = feeder.stacked((leaves, weights.astype(np.float64), positions))
         sound = ~np.isin(positions, fed.dropped)
         return RoundResult(fed, positions[sound], _rows(done.totals, sound))
 
-    def _finished(self, inputs: Inputs, partial: Partial | None, clients: int) -> Outcome | None:
-        if clients < self._fold.aggregator.min_clients:
-            return None
-        partial = self._fold.start(inputs) if partial is None else partial
-        return self._finish(inputs, partial)
+    def _compiled(self, function: Callable[..., T], static: Sequence[int] = ()) -> Callable[..., T]:
+        if not self._fold.ops.compiles:
+            return function
+        return self._runtime.compile(function, calls_model=False, static=static)
 
+    def _added(self, inputs: Inputs, done: Done, screen: bool = True) -> Done:
+        """With the partial result in place of the trained weights."""
+        chunk = Chunk(done.result[0], done.result[1], done.weights, done.positions)
+        partial, sound = self._fold.add(inputs, None, chunk, stacked=True, screen=screen)
+        return done._replace(result=partial, sound=sound)
 
-def _added(fold: Fold, inputs: Inputs, done: Done) -> Done:
-    """With the partial result in place of the trained weights."""
-    chunk = Chunk(done.result[0], done.result[1], done.weights, done.positions)
-    if fold.reveals_non_finite and not fold.ops.compiles:
-        partial, sound = fold.add(inputs, None, chunk, stacked=True, screen=False)
-        if fold.ops.all_finite(nests.leaves_of(partial)):
-            return done._replace(result=partial, sound=sound)
-    partial, sound = fold.add(inputs, None, chunk, stacked=True)
-    return done._replace(result=partial, sound=sound)
+    def _added_on_host(self, inputs: Inputs, done: Done) -> Done:
+        with NUMPY.computing_on(()):
+            return self._runner.screened_if_needed(
+                functools.partial(self._added, inputs, self._runtime.to_numpy(done)),
+                lambda added: NUMPY.all_finite(nests.leaves_of(added.result)),
+            )
+
+    def _from_device(self, done: Done) -> Done:
+        return Done(done.result, *self._runtime.to_numpy(done[1:]))
 
 
 def _rows(nest: Any, mask: np.ndarray) -> Any:

@@ -33,11 +33,14 @@ class Runtime:
         default=attrs.Factory(lambda self: ThreadPoolExecutor(self.plan.workers), takes_self=True),
     )
 
-    def compile(self, function: Callable[..., T], calls_model: bool) -> Callable[..., T]:
+    def compile(
+        self, function: Callable[..., T], calls_model: bool, static: Sequence[int] = ()
+    ) -> Callable[..., T]:
         """Where the model cannot run under XLA, the arithmetic around it still does."""
         if self.plan.compile == "none":
             return function
-        return self.learner.ops.compile(function, xla=self.plan.compile == "xla" or not calls_model)
+        xla = self.plan.compile == "xla" or not calls_model
+        return self.learner.ops.compile(function, static, xla)
 
     def compile_job(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """`function(shared, job)`, for `each`."""

@@ -60,6 +60,8 @@ class ModelWeights:
 
 def _detached(nest: Any) -> Any:
     """Copies the leaves that someone could still change. Placeholders pass through."""
+    if type(nest) is int or (type(nest) is tuple and not nest):
+        return nest
     found, structure = nests.flatten(nest)
     if not any(map(leaves.may_change, found)):
         return nest

@@ -70,6 +70,8 @@ def freeze(leaf: Any) -> Any:
 
 def like(model: Any, array: Array) -> Any:
     """`array` as the same kind of thing as the leaf `model`; it may share memory with `array`."""
+    if type(model) is type(array) is np.ndarray:
+        return array
     source = backend_of(array)
     if source.is_traced(array):
         return array

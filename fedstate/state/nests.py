@@ -13,10 +13,13 @@ import attrs
 import numpy as np
 import optree
 
+from fedstate.backends.host_leaves import Flat
+
 _NAMESPACE = "fedstate"
 _leaf_kinds: set[type] = {np.ndarray}
-_container_kinds: set[type] = set()
+_container_kinds: set[type] = {Flat}
 _learning = threading.Lock()
+optree.register_pytree_node(Flat, lambda x: (x, None), lambda _, x: list(x), namespace=_NAMESPACE)
 
 
 def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Any]:

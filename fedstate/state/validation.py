@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from fedstate.backends import Array, backend_of, dtypes
+from fedstate.backends import NUMPY, Array, backend_of, dtypes
+from fedstate.backends.host_leaves import are_numpy, types_of
 from fedstate.backends.tiles import Spec
 from fedstate.state import leaves, nests
 
@@ -35,6 +36,7 @@ class _Node(NamedTuple):
     keys: Sequence[Any]
     children: Sequence[Any]
     fields: bool
+    is_named: bool
 
 
 class Template:
@@ -43,7 +45,12 @@ class Template:
     def __init__(self, nest: Any, name: str = "") -> None:
         self._name = name
         self.leaves, self.structure = nests.flatten(nest)
-        self.arrays: list[Array] = [leaves.as_array(leaf) for leaf in self.leaves]
+        self.arrays: list[Array] = self.leaves
+        if are_numpy(self.leaves):
+            self.specs = NUMPY.specs(self.leaves)
+            if not any([dtype.hasobject for dtype, _ in self.specs]):
+                return
+        self.arrays = [leaves.as_array(leaf) for leaf in self.leaves]
         for index, array in enumerate(self.arrays):
             if array is None:
                 raise WeightMismatchError(
@@ -82,13 +89,22 @@ class Template:
             raise WeightMismatchError(self._message(subject, problems, nest))
         return list(map(_guarded, arrays, self.paths)) if refuse_nan else arrays
 
+    def match_lists(self, others: Sequence[Any]) -> list[Any] | None:
+        """As `match` for each, in one go, if they and this nest are lists of NumPy arrays that fit."""
+        is_flat = self.structure.type is list and self.structure.is_one_level()
+        if not is_flat or set(map(type, others)) != {list}:
+            return None
+        arrays = [*itertools.chain.from_iterable(others)]
+        fits = are_numpy(arrays) and types_of(arrays) == self.specs * len(others)
+        return list(others) if fits and set(map(len, others)) == {len(self.specs)} else None
+
     def build(self, arrays: Iterable[Array]) -> Any:
         """A nest of this structure whose leaves are of the same kinds as this one's."""
         return self.structure.unflatten(map(leaves.like, self.leaves, arrays))
 
     @functools.cached_property
     def _root(self) -> Any:
-        return _nodes(self.structure, iter(self.specs))
+        return _root_of(self.structure, self.specs)
 
     def _message(self, subject: str, problems: list[tuple[str, str]], nest: Any) -> str:
         shown = [(f"{path or 'value'}:", text) for path, text in problems[:_MOST_LINES]]
@@ -111,12 +127,18 @@ class Template:
         return is_whole and (found is nest or self.structure.child(1).num_leaves > 0)
 
 
+@functools.lru_cache(maxsize=64)
+def _root_of(structure: optree.PyTreeSpec, specs: tuple[Spec, ...]) -> Any:
+    return _nodes(structure, iter(specs))
+
+
 def _nodes(structure: optree.PyTreeSpec, specs: Iterator[Any]) -> Any:
     if structure.type is None:
         return next(specs)
     names = nests.field_names(structure.type)
-    children = [_nodes(child, specs) for child in structure.children()]
-    return _Node(structure.type, names or structure.entries(), children, names is not None)
+    children = tuple(_nodes(child, specs) for child in structure.children())
+    is_named = names is not None or issubclass(structure.type, Mapping)
+    return _Node(structure.type, names or structure.entries(), children, names is not None, is_named)
 
 
 def _match(node: Any, found: Any, path: str, arrays: list[Array], problems: list[Any]) -> None:
@@ -129,6 +151,11 @@ def _match(node: Any, found: Any, path: str, arrays: list[Array], problems: list
     children = _children(node, found)
     if isinstance(children, str):
         problems.append((path, children))
+        return
+    if not children:
+        return
+    if are_numpy(children) and types_of(children) == node.children:
+        arrays += children
         return
     for key, expected, child in zip(node.keys, node.children, children, strict=True):
         if type(child) is np.ndarray and (child.dtype, child.shape) == expected:
@@ -155,8 +182,11 @@ def _leaf_problem(expected: Spec, array: Array | None, found: Any) -> str | None
 
 def _children(node: _Node, found: Any) -> Sequence[Any] | str:
     """The children of `found` in the order of the node's, or what is wrong with it."""
-    named = node.fields or issubclass(node.kind, Mapping)
-    is_sequence = isinstance(found, (list, tuple))
+    named, is_sequence = node.is_named, isinstance(found, (list, tuple))
+    if is_sequence and not named and len(found) == len(node.keys):
+        return found
+    if node.fields and type(found) is node.kind:
+        return [getattr(found, key) for key in node.keys]
     if named and (parts := _named_parts(found)) is not None:
         missing = [key for key in node.keys if key not in parts]
         if not missing and len(parts) == len(node.keys):

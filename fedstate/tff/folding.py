@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from fedstate.aggregators import accounting
-from fedstate.aggregators.cohort import Selection, count
+from fedstate.aggregators.cohort import Selection
 from fedstate.backends import Array, dtypes
 from fedstate.server.fold import Chunk, Fold, Inputs, Outcome
 from fedstate.state import nests
@@ -105,7 +105,7 @@ class FederatedFold:
         weights = OPS.guarded(weights, is_valid, "a client's weight is negative or not finite")
         chunk = Chunk(sent.trainable, sent.statistics, weights, OPS.positions(weights))
         partial, sound = self.fold.add(Inputs(None, None, state), partial, chunk, stacked=True)
-        return partial, count(OPS, (weights > 0) & ~sound)
+        return partial, OPS.count((weights > 0) & ~sound)
 
     def _no_sums(self) -> Any:
         start = self.fold.start(Inputs(None, None, as_tensors(self.fold.aggregator.initialize())))

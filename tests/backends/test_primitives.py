@@ -5,7 +5,7 @@ import pytest
 from support import assert_close
 
 import fedstate as fs
-from fedstate.backends import host_kernels, numpy_backend, threads
+from fedstate.backends import host_kernels, host_rows, threads
 from fedstate.backends.networks import network
 from fedstate.backends.tiles import Spec, tiling
 
@@ -35,8 +35,8 @@ def test_tiles_cover_each_value_once_and_in_order(seed):
 @pytest.mark.parametrize("stacked", [False, True])
 def test_threads_tiles_and_networks_agree_with_plain_numpy(clients, stacked, monkeypatch):
     monkeypatch.setattr(threads, "_LEAST_VALUES", 1)
-    monkeypatch.setattr(numpy_backend, "_TILE_WIDTH", 1500)
-    monkeypatch.setattr(numpy_backend, "_TILE_VALUES", 40_000)
+    monkeypatch.setattr(host_rows, "TILE_WIDTH", 1500)
+    monkeypatch.setattr(host_rows, "TILE_VALUES", 40_000)
     monkeypatch.setattr(host_kernels, "_NETWORK_COLUMNS_PER_ROW", 1)
     rng = np.random.default_rng(clients)
     shapes = [(2, 4001), (7,), (), (0, 3), (300, 90), (5, 5)]

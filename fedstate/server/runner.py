@@ -1,0 +1,82 @@
+"""Drives a fold from the host, through its compiled functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from fedstate.backends import Array
+from fedstate.server.fold import Chunk, Fold, Inputs, Outcome, Partial
+
+T = TypeVar("T")
+
+
+class Fed(NamedTuple):
+    """The outcome, unless clients were too few; their number; the non-finite ones' positions."""
+
+    outcome: Outcome | None
+    clients: int
+    dropped: list[int]
+
+
+class Runner:
+    def __init__(self, fold: Fold, compile_: Callable[..., Callable[..., Any]]) -> None:
+        self.fold = fold
+        self._add, self.finish = compile_(fold.add, (3, 4)), compile_(fold.finish, ())
+        self._whole = compile_(self._add_and_finish, (2, 3))
+
+    def held(self, inputs: Inputs, chunks: list[Chunk], stacked: bool) -> Fed:
+        """For clients that stay as they are until the round ends."""
+
+        def attempt(screen: bool) -> Fed:
+            if not self.fold.ops.compiles or len(chunks) != 1:
+                return self.streamed(inputs, chunks, stacked, screen)
+            with self._scope():
+                outcome, sound = self._whole(inputs, chunks[0], stacked, screen)
+            return Fed(outcome, int(outcome.clients), self.dropped(chunks[0], sound))
+
+        return self.screened_if_needed(attempt, lambda fed: not fed.outcome or fed.outcome.finite)
+
+    def streamed(
+        self, inputs: Inputs, chunks: Iterable[Chunk], stacked: bool, screen: bool = True
+    ) -> Fed:
+        partial: Partial | None = None
+        dropped: list[int] = []
+        # The scope stays closed while the caller's generator runs.
+        for chunk in chunks:
+            with self._scope():
+                if self.fold.ops.compiles and partial is not None:
+                    more, sound = self._add(inputs, None, chunk, stacked, screen)
+                    partial = self.fold.merge(partial, more)
+                else:
+                    partial, sound = self._add(inputs, partial, chunk, stacked, screen)
+            dropped += self.dropped(chunk, sound) if screen else ()
+            del chunk
+        clients = 0 if partial is None else int(partial.clients)
+        with self._scope():
+            return Fed(self.finished(inputs, partial, clients), clients, dropped)
+
+    def screened_if_needed(self, attempt: Callable[[bool], T], is_finite: Callable[[T], Any]) -> T:
+        """`attempt(screen)`, without the screening pass where a finite result makes it needless."""
+        if self.fold.reveals_non_finite and is_finite(result := attempt(False)):
+            return result
+        return attempt(True)
+
+    def finished(self, inputs: Inputs, partial: Partial | None, clients: int) -> Outcome | None:
+        """None if the clients are too few."""
+        if clients < self.fold.aggregator.min_clients:
+            return None
+        return self.finish(inputs, self.fold.start(inputs) if partial is None else partial)
+
+    def dropped(self, chunk: Any, sound: Array) -> list[int]:
+        """The positions of a chunk's clients that have weight but are not `sound`."""
+        return chunk.positions[(chunk.weights > 0) & ~self.fold.ops.to_numpy(sound)].tolist()
+
+    def _scope(self) -> Any:
+        return self.fold.ops.computing_on(self.fold.layout.specs)
+
+    def _add_and_finish(
+        self, inputs: Inputs, chunk: Chunk, stacked: bool, screen: bool
+    ) -> tuple[Outcome, Array]:
+        partial, sound = self.fold.add(inputs, None, chunk, stacked, screen)
+        return self.fold.finish(inputs, partial), sound
