@@ -4,6 +4,7 @@ from fedstate.settings import import_extra
 
 import_extra("flwr", "flower")
 
+from fedstate.flower.presets import fed_adam  # noqa: E402
 from fedstate.flower.strategy import Strategy  # noqa: E402
 
-__all__ = ["Strategy"]
+__all__ = ["Strategy", "fed_adam"]

@@ -27,7 +27,14 @@ def views_of(record: ArrayRecord) -> dict[str, np.ndarray]:
             shape, is_transposed, dtype = _parsed(bytes(data[:start]))
             flat = np.frombuffer(data, dtype, offset=start)
             views[key] = flat.reshape(shape, order="F" if is_transposed else "C")
-        except (KeyError, RecursionError, SyntaxError, TypeError, ValueError, tokenize.TokenError):
+        except (
+            LookupError,
+            RecursionError,
+            SyntaxError,
+            TypeError,
+            ValueError,
+            tokenize.TokenError,
+        ):
             raise ValueError(f"{key!r} does not hold a NumPy array") from None
     return views
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from absl import logging
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
@@ -16,7 +17,7 @@ from fedstate import optimizers
 from fedstate.checkpoint.files import Path
 from fedstate.checkpoint.folder import Folder
 from fedstate.flower.records import record_of, views_of
-from fedstate.server.feeding import valid_weight
+from fedstate.flower.replies import metrics_of, weight_of
 from fedstate.server.report import Report
 from fedstate.server.round import log_dropped
 from fedstate.server.server import ClientUpdate, Server
@@ -27,6 +28,7 @@ from fedstate.state.containers import ModelWeights, ServerState
 from fedstate.state.swap import model_template, state_with_new_model_weights
 
 _SERVER = Server()
+_OPTIMIZER_OPTIONS = frozenset({"eta", "beta_1", "beta_2", "tau", "server_momentum"})
 
 
 class Strategy(FedAvg):
@@ -55,9 +57,16 @@ class Strategy(FedAvg):
         keep_checkpoints: int | None = 3,
         **options: Any,
     ) -> None:
+        rule = instance("server", server, Server, "fs.Server(optimizer=...)").aggregator
+        if theirs := sorted(_OPTIMIZER_OPTIONS.intersection(options)):
+            raise TypeError(
+                f"{', '.join(theirs)}: the optimizer belongs to the server, as in "
+                "Strategy(fs.Server(optimizer=fedstate.flower.fed_adam(eta=0.1)), ...)"
+            )
+        if rule.private_rule:
+            # Flower would log the clients' exact results.
+            options.setdefault("fraction_evaluate", 0.0)
         super().__init__(**options)
-        instance("server", server, Server, "fs.Server()")
-        rule = server.aggregator
         if non_trainable is None and (
             server.optimizer != optimizers.sgd(1.0) or rule.for_non_trainable != rule
         ):
@@ -146,13 +155,13 @@ class Strategy(FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """The new arrays, and the metrics of the clients that counted."""
         state, is_private = self._current(), self.server.aggregator.private_rule is not None
-        updates, contents, unreadable = {}, {}, {}
+        updates, messages, unreadable = {}, {}, {}
         for reply in replies:
             node = reply.metadata.src_node_id
             try:
                 if node in updates:
                     raise ValueError("it replied twice, and its first reply counts")
-                updates[node], contents[node] = self._update(reply), reply.content
+                updates[node], messages[node] = self._update(reply), reply
             except (TypeError, ValueError) as error:
                 unreadable[node] = str(error)
         log_dropped(self.server.aggregator, int(state.round_num) + 1, unreadable)
@@ -164,11 +173,24 @@ class Strategy(FedAvg):
         self._adopt(state)
         self.report = attrs.evolve(report, dropped=unreadable | report.dropped)
         counted = [
-            contents[n] for n, u in updates.items() if u.num_examples and n not in report.dropped
+            messages[n] for n, u in updates.items() if u.num_examples and n not in report.dropped
         ]
         # Flower logs what is returned, and exact metrics are outside a privacy guarantee.
-        metrics = None if is_private else self._metrics(counted)
+        combine = self.train_metrics_aggr_fn
+        metrics = None if is_private else metrics_of(counted, self.weighted_by_key, combine)
         return ArrayRecord(dict(self._arrays)), metrics
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """The metrics of the clients whose replies are sound."""
+        counted = []
+        for reply in replies:
+            try:
+                counted += [reply] if weight_of(reply, self.weighted_by_key) else []
+            except (TypeError, ValueError) as error:
+                logging.warning("Left out client %r: %s", reply.metadata.src_node_id, error)
+        return metrics_of(counted, self.weighted_by_key, self.evaluate_metrics_aggr_fn)
 
     def _current(self) -> ServerState:
         if self.state is None:
@@ -190,29 +212,13 @@ class Strategy(FedAvg):
             model_template(first).match(state.model, "the checkpoint does not fit the arrays")
             return state
 
-        rule = identity.digests({"rule": (server.aggregator, server.optimizer)})
-        self._journal = Journal(first, folder, rule)
+        self._journal = Journal(first, folder, identity.digests(identity.of_server(server)))
         self._journal.resume(check, server.aggregator.private_rule, sampling_rate=1.0)
         self._adopt(self._journal.state)
 
     def _update(self, reply: Message) -> ClientUpdate:
-        if reply.has_error():
-            raise ValueError(f"it failed: {reply.error.reason}")
-        arrays, metrics = reply.content.array_records, reply.content.metric_records
-        if len(arrays) != 1 or len(metrics) != 1:
-            raise ValueError("its reply must have one ArrayRecord and one MetricRecord")
-        (record,), (numbers,), node = arrays.values(), metrics.values(), reply.metadata.src_node_id
-        if self.weighted_by_key not in numbers:
-            raise ValueError(f"its metrics lack {self.weighted_by_key!r}")
-        weight = valid_weight(node, numbers[self.weighted_by_key])
-        return ClientUpdate(self._weights(views_of(record)), weight, node)
-
-    def _metrics(self, contents: list[Any]) -> MetricRecord | None:
-        """Of the clients whose metrics have the commonest form, since Flower needs just one."""
-        by_form: dict[Any, list[Any]] = {}
-        for content in contents:
-            (numbers,) = content.metric_records.values()
-            form = frozenset((name, np.shape(value)) for name, value in numbers.items())
-            by_form.setdefault(form, []).append(content)
-        alike = max(by_form.values(), key=len, default=None)
-        return self.train_metrics_aggr_fn(alike, self.weighted_by_key) if alike else None
+        weight, records = weight_of(reply, self.weighted_by_key), reply.content.array_records
+        if len(records) != 1:
+            raise ValueError("its reply must have one ArrayRecord")
+        weights = self._weights(views_of(*records.values()))
+        return ClientUpdate(weights, weight, reply.metadata.src_node_id)

@@ -7,12 +7,12 @@ pytest.importorskip("flwr", reason="the tensorflow environment runs these")
 from flwr import app
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM, FedYogi
 from flwr.supercore.task_identity import TaskIdentity
 
 import fedstate as fs
 from fedstate import aggregators as a
-from fedstate.flower import Strategy
+from fedstate.flower import Strategy, fed_adam
 from fedstate.flower.records import record_of, views_of
 
 FIRST = {
@@ -39,7 +39,7 @@ class InProcess(Grid):
     run = None
     create_message = push_messages = pull_messages = set_run = get_nodes = None
 
-    def __init__(self, nodes=3, spoil=lambda node, content: None):
+    def __init__(self, nodes=3, spoil=lambda node, content: None, judge=lambda node, metrics: None):
         self.nodes, self.rounds, self.client = range(11, 11 + nodes), [], ClientApp()
 
         @self.client.train()
@@ -55,6 +55,12 @@ class InProcess(Grid):
             metrics = app.MetricRecord({"num-examples": rank, "loss": float(rank)})
             content = app.RecordDict({"arrays": record(new), "metrics": metrics})
             return app.Message(spoil(context.node_id, content) or content, reply_to=message)
+
+        @self.client.evaluate()
+        def evaluate(message, context):
+            metrics = app.MetricRecord({"num-examples": 1, "loss": context.node_id - 10.0})
+            content = app.RecordDict({"metrics": metrics})
+            return app.Message(judge(context.node_id, metrics) or content, reply_to=message)
 
     def get_node_ids(self):
         return list(self.nodes)
@@ -130,7 +136,7 @@ def raw(data):
         (lambda c: c["metrics"].update({"num-examples": -1}), "weight"),
         (lambda c: c["metrics"].update({"num-examples": [1]}), "number"),
         (lambda c: c["metrics"].clear(), "lack"),
-        (lambda c: c.clear(), "one ArrayRecord"),
+        (lambda c: c.__delitem__("arrays"), "one ArrayRecord"),
         (lambda c: app.Error(1, "out of battery"), "out of battery"),
     ],
 )
@@ -183,3 +189,50 @@ def test_records_are_read_in_place_and_written_as_flower_writes_them():
     }
     view = views_of(theirs)["conv.weight"]
     assert np.shares_memory(view, np.frombuffer(theirs["conv.weight"].data, "u1"))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (FedAdam, fed_adam()),
+        (lambda: FedAdam(eta=0.3, beta_1=0.5, tau=0.1), fed_adam(0.3, beta_1=0.5, tau=0.1)),
+        (FedYogi, fs.optimizers.yogi(0.01, 0.9, 0.99, 1e-3, 0, bias_correction=False)),
+        (lambda: FedAvgM(server_momentum=0.9), fs.optimizers.sgd(1.0, 0.9)),
+    ],
+)
+def test_the_documented_optimizers_take_flowers_steps(theirs, ours):
+    arrays = {"bn.running_var": np.array([1, -2], "f4")}
+    strategies = Strategy(fs.Server(optimizer=ours), ()), theirs()
+    assert_close(*(arrays_of(start(each, 5, arrays=arrays).arrays) for each in strategies), 1e-4)
+
+
+def test_flowers_optimizer_options_point_to_the_server():
+    with pytest.raises(TypeError, match=r"eta: .*fed_adam"):
+        Strategy(eta=0.1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"num-examples": None}, {"num-examples": -1}, {"num-examples": 0}, {"loss": np.nan}, {"x": 1}],
+)
+def test_one_bad_evaluation_is_left_out(change):
+    def judge(node, metrics):
+        for name, value in change.items() if node == 13 else ():
+            metrics.pop(name) if value is None else metrics.update({name: value})
+
+    result = start(Strategy(), grid=InProcess(judge=judge))
+    assert dict(result.evaluate_metrics_clientapp[1]) == {"loss": 1.5}
+
+
+def test_one_clients_nan_metric_does_not_spoil_the_rounds():
+    def spoil(node, content):
+        content["metrics"]["loss"] = np.nan if node == 13 else 2.0
+
+    result = start(Strategy(), grid=InProcess(spoil=spoil))
+    assert result.train_metrics_clientapp[1]["loss"] == pytest.approx(2)
+
+
+def test_a_private_server_asks_for_evaluation_only_if_told_to():
+    server = fs.Server(a.private_mean(1, 1, 3))
+    assert not start(Strategy(server, BUFFERS)).evaluate_metrics_clientapp
+    assert start(Strategy(server, BUFFERS, fraction_evaluate=1.0)).evaluate_metrics_clientapp
