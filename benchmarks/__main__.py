@@ -6,7 +6,7 @@ os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
 from absl import app, flags, logging
 
-from benchmarks import aggregation, durability, in_flower, rounds, scale
+from benchmarks import aggregation, calls, durability, in_flower, rounds, scale
 from benchmarks.workloads import WORKLOADS
 
 _WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The rounds to time.")
@@ -18,6 +18,9 @@ SUITES = {
     "rounds": lambda: rounds.run(_WORKLOADS.value, _PEERS.value, _REPEATS.value),
     "rules": aggregation.beside_flower,
     "sizes": aggregation.other_sizes,
+    "calls": calls.on_weights,
+    "models": calls.on_models,
+    "data": calls.on_data,
     "stream": aggregation.stream_and_import,
     "checkpoints": durability.checkpoints,
     "long_run": durability.long_run,

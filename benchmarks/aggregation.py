@@ -39,7 +39,7 @@ def beside_flower() -> None:
         call = functools.partial(fs.aggregate, updates, counts, rule)
         first, ours = 1e3 * seconds(call), median_ms(call)
         served = median_ms(functools.partial(fs.Server(rule).next, state, sent))
-        flower = _flower_ms(name, updates, counts)
+        flower = flower_ms(name, updates, counts)
         rows.append([name, ours, first, served, flower, flower and flower / ours, peak_mb(call)])
     header = [
         "Rule",
@@ -68,7 +68,7 @@ def other_sizes() -> None:
         sized = {**RULES, "krum": rules.krum(hostile), "bulyan": rules.bulyan(hostile)}
         for name in names:
             row.append(median_ms(functools.partial(fs.aggregate, updates, None, sized[name]), 0.5))
-        flower = [_flower_ms(name, updates, [1] * clients, 0.5) for name in names[:2]]
+        flower = [flower_ms(name, updates, [1] * clients, 0.5) for name in names[:2]]
         rows.append([case, *row, *flower])
     print_table(["Cohort, in ms", *names, "Flower's mean", "Flower's median"], rows)
 
@@ -116,7 +116,7 @@ def strategy_ms(strategy: Any, updates: Any, counts: list[int], turns: int = 3) 
     return 1e3 * min(map(seconds, calls))
 
 
-def _flower_ms(name: str, updates: Any, counts: list[int], budget: float = 3.0) -> float | None:
+def flower_ms(name: str, updates: Any, counts: list[int], budget: float = 3.0) -> float | None:
     from flwr.server.strategy import aggregate as old
     from flwr.serverapp import strategy as new
 

@@ -20,7 +20,6 @@ PEERS = {
     "pfl": ["-m", "pip", "install", "torch==2.13.0", "pfl==0.6.0"],
     "tff": ["scripts/install_tff.py", "benchmarks"],
 }
-_NOT_WRITTEN = {("fedjax", "resnet"), ("fedjax", "transformer")}
 
 
 def run(workloads: Sequence[str], peers: Sequence[str], repeats: int) -> None:
@@ -28,9 +27,10 @@ def run(workloads: Sequence[str], peers: Sequence[str], repeats: int) -> None:
     pythons = {"fedstate": sys.executable, **{peer: _installed(peer) for peer in peers}}
     rows = []
     for workload in workloads:
-        able = [name for name in pythons if (name, workload) not in _NOT_WRITTEN]
-        turns = [{s: _measure(pythons[s], s, workload) for s in able} for _ in range(repeats)]
-        best = {name: min((turn[name] for turn in turns), key=lambda r: r["ms"]) for name in able}
+        turns = [{s: _measure(pythons[s], s, workload) for s in pythons} for _ in range(repeats)]
+        best = {
+            name: min((turn[name] for turn in turns), key=lambda r: r["ms"]) for name in pythons
+        }
         for name, found in best.items():
             lead = None if name == "fedstate" else found["ms"] / best["fedstate"]["ms"]
             rows.append([workload, name, found["ms"], lead, found["first_s"], found["peak_mb"]])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 POPULATION, CLASSES, CHARACTERS, RATE = 100, 10, 90, 0.05
+VGG_WIDTHS = [64, 128, 256, 512, 512]
 RESNET_BLOCKS = [(64, 1), (64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2), (512, 1)]
 
 
@@ -40,6 +41,14 @@ class Workload(NamedTuple):
         elif self.name == "cnn":
             body = [layers.Conv2D(width, 3, activation="relu") for width in (32, 64)]
             body += [layers.MaxPooling2D(), layers.Flatten(), layers.Dense(128, "relu")]
+        elif self.name == "vgg":
+            body = []
+            for width in VGG_WIDTHS:
+                body += [
+                    layers.Conv2D(width, 3, 1, "same", activation="relu"),
+                    layers.MaxPooling2D(),
+                ]
+            body += [layers.Flatten()]
         else:
             body = [layers.Embedding(CHARACTERS, 8)]
             body += [getattr(layers, self.name.upper())(256, return_sequences=True) for _ in "ab"]
@@ -82,6 +91,7 @@ WORKLOADS = {
         Workload("gru", 10, 32, 4, (80,), is_text=True),
         Workload("transformer", 10, 32, 4, (80,), is_text=True),
         Workload("resnet", 4, 40, 20, (32, 32, 3)),
+        Workload("vgg", 6, 32, 8, (32, 32, 3)),
     )
 }
 
@@ -97,6 +107,20 @@ def resnet18_shapes() -> list[tuple[int, ...]]:
         ]
     normalised = [shape for kernel in kernels for shape in (kernel, kernel[3:], kernel[3:])]
     return [*normalised, (512, 1000), (1000,)]
+
+
+# The number and the width of the dense layers. The names give their values and leaves.
+DENSE_MODELS = {
+    "330 in 6": (3, 10),
+    "1M in 60": (30, 182),
+    "1M in 4": (2, 707),
+    "10M in 600": (300, 182),
+    "10M in 4": (2, 2236),
+}
+
+
+def dense_shapes(layers: int, width: int) -> list[tuple[int, ...]]:
+    return [(width, width), (width,)] * layers
 
 
 def random_updates(shapes: list[tuple[int, ...]], clients: int) -> list[list[np.ndarray]]:

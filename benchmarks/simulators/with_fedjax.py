@@ -9,7 +9,7 @@ import haiku as hk
 import jax
 import optax
 
-from benchmarks.workloads import CHARACTERS, CLASSES, RATE, Workload
+from benchmarks.workloads import CHARACTERS, CLASSES, RATE, RESNET_BLOCKS, VGG_WIDTHS, Workload
 
 # FedJAX still calls these by names that JAX has removed.
 vars(jax).update(tree_map=jax.tree.map, tree_leaves=jax.tree.leaves)
@@ -23,9 +23,34 @@ def _logits(name: str, x: Any) -> Any:
             x = jax.nn.relu(hk.Conv2D(width, 3, padding="VALID")(x))
         pooled = hk.MaxPool((2, 2, 1), (2, 2, 1), "VALID")(x)
         return hk.nets.MLP([128, CLASSES])(hk.Flatten()(pooled))
+    if name == "vgg":
+        for width in VGG_WIDTHS:
+            x = hk.MaxPool((2, 2, 1), (2, 2, 1), "VALID")(jax.nn.relu(hk.Conv2D(width, 3)(x)))
+        return hk.Linear(CLASSES)(hk.Flatten()(x))
+    if name in ("resnet", "transformer"):
+        return _resnet(x) if name == "resnet" else _transformer(x)
     x = hk.Embed(CHARACTERS, 8)(x)
     for cell in [getattr(hk, name.upper())(256) for _ in "ab"]:
         x = hk.dynamic_unroll(cell, x, cell.initial_state(x.shape[0]), time_major=False)[0]
+    return hk.Linear(CHARACTERS)(x)
+
+
+def _resnet(x: Any) -> Any:
+    def normalised(x: Any, width: int, size: int, stride: int) -> Any:
+        return hk.GroupNorm(2)(hk.Conv2D(width, size, stride, with_bias=False)(x))
+
+    x = hk.MaxPool((3, 3, 1), (2, 2, 1), "SAME")(jax.nn.relu(normalised(x, 64, 7, 2)))
+    for width, stride in RESNET_BLOCKS:
+        y = normalised(jax.nn.relu(normalised(x, width, 3, stride)), width, 3, 1)
+        x = jax.nn.relu(y + (x if stride == 1 else normalised(x, width, 1, stride)))
+    return hk.Linear(CLASSES)(x.mean((1, 2)))
+
+
+def _transformer(x: Any) -> Any:
+    x, spread = hk.Embed(CHARACTERS, 128)(x), hk.initializers.VarianceScaling()
+    for _ in range(2):
+        x = hk.LayerNorm(-1, True, True)(x + hk.MultiHeadAttention(4, 32, w_init=spread)(x, x, x))
+        x = hk.LayerNorm(-1, True, True)(x + hk.nets.MLP([512, 128])(x))
     return hk.Linear(CHARACTERS)(x)
 
 

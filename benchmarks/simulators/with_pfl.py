@@ -1,5 +1,6 @@
 """pfl's federated averaging, with the workloads' models in PyTorch."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,15 @@ from pfl.data import FederatedDataset, dataset, sampling
 from pfl.model.pytorch import PyTorchModel
 from torch import nn
 
-from benchmarks.workloads import CHARACTERS, CLASSES, POPULATION, RATE, RESNET_BLOCKS, Workload
+from benchmarks.workloads import (
+    CHARACTERS,
+    CLASSES,
+    POPULATION,
+    RATE,
+    RESNET_BLOCKS,
+    VGG_WIDTHS,
+    Workload,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -48,6 +57,11 @@ class _Model(nn.Module):
             body = [_normalised(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), *blocks]
             body += [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
             self.layers = nn.Sequential(*body, nn.Linear(512, CLASSES))
+        elif name == "vgg":
+            body = []
+            for inputs, width in itertools.pairwise([3, *VGG_WIDTHS]):
+                body += [nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+            self.layers = nn.Sequential(*body, nn.Flatten(), nn.Linear(512, CLASSES))
         elif name == "transformer":
             body = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in "ab"]
             self.layers = nn.Sequential(
