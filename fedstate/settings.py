@@ -49,7 +49,9 @@ def checked(check: Callable[..., Any], *limits: Any, optional: bool = False, **f
 
 def instance(name: str, value: Any, kind: type, example: str) -> Any:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be such as {example}, found {value!r}")
+        # Not the value itself, which may be weights or data.
+        found = repr(value) if isinstance(value, (str, numbers.Number)) else type(value).__name__
+        raise TypeError(f"{name} must be such as {example}, found {found}")
     return value
 
 

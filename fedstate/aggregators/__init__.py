@@ -3,7 +3,7 @@
 from fedstate.aggregators.accounting import noise_multiplier_for
 from fedstate.aggregators.average import mean
 from fedstate.aggregators.base import Aggregator, Context, Result
-from fedstate.aggregators.cohort import Cohort
+from fedstate.aggregators.cohort import Cohort, Selection
 from fedstate.aggregators.custom import from_function
 from fedstate.aggregators.norms import adaptive
 from fedstate.aggregators.order_statistics import median, trimmed_mean
@@ -17,6 +17,7 @@ __all__ = [
     "Cohort",
     "Context",
     "Result",
+    "Selection",
     "adaptive",
     "bulyan",
     "clipped",

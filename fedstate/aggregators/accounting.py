@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
+from absl import logging
 
 from fedstate.aggregators.privacy import PrivateMean
 from fedstate.backends import NUMPY, Array, Backend
 from fedstate.settings import import_extra, real, whole
 from fedstate.state.containers import ServerState
 
-# A ledger is a float64 matrix with these columns, and a row for each setting that was used.
-MULTIPLIER, SAMPLING_RATE, SEEDED, ROUNDS = range(4)
+# A ledger is a float64 matrix with a row for each setting that was used. Its columns are the
+# multiplier, the sampling rate, whether the noise had a seed, and the number of rounds.
+SEEDED, ROUNDS = 2, 3
 
 
 def empty_ledger() -> np.ndarray:
@@ -59,10 +64,32 @@ def charged(ledger: Array, rule: PrivateMean, sampling_rate: float, ops: Backend
 def epsilon(ledger: np.ndarray, delta: float) -> float:
     """The epsilon of all recorded rounds, by Renyi accounting."""
     delta = real("delta", delta, 0, 1, "()")
-    accountant = import_extra("dp_accounting", "privacy").rdp.RdpAccountant()
+    orders, total = _divergences(None, 1.0)
     for multiplier, sampling_rate, _, count in ledger.tolist():
-        accountant.compose(_event(multiplier, sampling_rate, int(count)))
-    return float(accountant.get_epsilon(delta))
+        total = total + count * _divergences(multiplier, sampling_rate)[1]
+    return float(_library().rdp.compute_epsilon(orders, total, delta)[0])
+
+
+def unrecorded(state: ServerState) -> int:
+    """How many of the state's rounds were not private."""
+    return max(int(state.round_num) - rounds(ledger_of(state)), 0)
+
+
+def spent(state: ServerState, delta: float) -> float:
+    recorded = epsilon(ledger_of(state), delta)
+    return math.inf if unrecorded(state) else recorded
+
+
+def affordable_rounds(
+    state: ServerState, rule: PrivateMean, rate: float, budget: tuple[float, float], most: int
+) -> int:
+    """How many more rounds, up to `most`, stay within a budget of (epsilon, delta)."""
+
+    def cost(more: int) -> float:
+        row = [rule.noise_multiplier, rate, 0, more]
+        return epsilon(np.vstack([ledger_of(state), row]), budget[1])
+
+    return 0 if unrecorded(state) else bisect.bisect(range(1, most + 1), budget[0], key=cost)
 
 
 def noise_multiplier_for(
@@ -79,20 +106,49 @@ def noise_multiplier_for(
     """
     epsilon, delta = real("epsilon", epsilon, 0, math.inf, "()"), real("delta", delta, 0, 1, "()")
     rounds, rate = whole("rounds", rounds, 1), real("sampling_rate", sampling_rate, 0, 1, "(]")
-    dp = import_extra("dp_accounting", "privacy")
-    return float(
-        dp.calibrate_dp_mechanism(
-            dp.rdp.RdpAccountant,
-            lambda multiplier: _event(multiplier, rate, rounds),
-            epsilon,
-            delta,
-            tol=1e-4,
+    dp = _library()
+    with _quiet():
+        return float(
+            dp.calibrate_dp_mechanism(
+                dp.rdp.RdpAccountant,
+                lambda multiplier: _event(multiplier, rate, rounds),
+                epsilon,
+                delta,
+                tol=1e-4,
+            )
         )
-    )
+
+
+@functools.lru_cache(maxsize=256)
+def _divergences(multiplier: float | None, sampling_rate: float) -> tuple[np.ndarray, np.ndarray]:
+    """The Renyi orders, and one round's divergence at each; of no round without a multiplier."""
+    accountant = _library().rdp.RdpAccountant()
+    if multiplier is not None:
+        with _quiet():
+            accountant.compose(_event(multiplier, sampling_rate, 1))
+    return accountant.orders, accountant.rdp
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The library warns of each order that it leaves out, although the others still bound it."""
+
+    def is_news(record: Any) -> bool:
+        return "failed to converge" not in str(record.msg)
+
+    logging.get_absl_logger().addFilter(is_news)
+    try:
+        yield
+    finally:
+        logging.get_absl_logger().removeFilter(is_news)
+
+
+def _library() -> Any:
+    return import_extra("dp_accounting", "privacy")
 
 
 def _event(multiplier: float, sampling_rate: float, rounds: int) -> Any:
-    dp = import_extra("dp_accounting", "privacy")
+    dp = _library()
     event = dp.GaussianDpEvent(multiplier)
     if sampling_rate < 1:
         event = dp.PoissonSampledDpEvent(sampling_rate, event)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedstate.aggregators.base import Context
 from fedstate.aggregators.cohort import Cohort
-from fedstate.backends import Array, dtypes
+from fedstate.backends import Array, Backend, dtypes
 from fedstate.settings import checked, real
 
 # A geometric update could never leave zero.
@@ -63,7 +63,11 @@ def count_below(context: Context, norm: Norm, cohort: Cohort, sizes: Array) -> A
 
 def clip(context: Context, cohort: Cohort, limit: Array) -> Cohort:
     """Scales down each client whose L2 norm exceeds `limit`."""
-    return cohort.scale(context.ops, limit / context.ops.maximum(cohort.norms, limit))
+    return cohort.scale(context.ops, clip_factor(context.ops, cohort.norms, limit))
+
+
+def clip_factor(ops: Backend, norm: Array, limit: Array) -> Array:
+    return limit / ops.maximum(norm, limit)
 
 
 def adaptive(

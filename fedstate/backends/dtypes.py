@@ -21,9 +21,13 @@ def is_float(dtype: np.dtype) -> bool:
 
 def standard(dtype: np.dtype) -> np.dtype:
     """In this machine's byte order, and `STRING` for text."""
-    if dtype.kind in "SUOT":
+    if is_text(dtype):
         return STRING
     return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def is_text(dtype: np.dtype) -> bool:
+    return dtype.kind in "SUOT"
 
 
 def is_integer(dtype: np.dtype) -> bool:

@@ -61,7 +61,9 @@ class HostRows(Sequence[np.ndarray]):
 
     def read_leaf(self, leaf: int, out: np.ndarray) -> np.ndarray:
         spec = self.specs[leaf]
-        return self.read(Tile.of(spec.dtype, [Piece(leaf, (), spec.shape, slice(0, spec.size))]), out)
+        return self.read(
+            Tile.of(spec.dtype, [Piece(leaf, (), spec.shape, slice(0, spec.size))]), out
+        )
 
     def with_scales(self, scales: np.ndarray | None) -> HostRows:
         return attrs.evolve(self, scales=scales)
@@ -80,7 +82,9 @@ class HostRows(Sequence[np.ndarray]):
 
     def small_matrix(self, plan: Tiling) -> np.ndarray | None:
         """All deltas as a new [clients, values] matrix, if they are of one dtype and fit a tile."""
-        is_small = len(plan.tiles) == len(plan.sizes) == 1 and self.clients * plan.size <= TILE_WIDTH
+        is_small = (
+            len(plan.tiles) == len(plan.sizes) == 1 and self.clients * plan.size <= TILE_WIDTH
+        )
         return self.read(plan.tiles[0]) if is_small and self.clients else None
 
     def select(self, mask: np.ndarray) -> HostRows:

@@ -24,6 +24,14 @@ class TensorFlowBackend(CompiledBackend):
         self.sign, self.rint, self.isfinite = tf.sign, tf.round, tf.math.is_finite
         self.sum, self.max, self.min = tf.reduce_sum, tf.reduce_max, tf.reduce_min
         self.all, self.cumsum, self.equal = tf.reduce_all, tf.cumsum, tf.equal
+        self.abs, self.square, self.log, self.clip = (
+            tf.abs,
+            tf.square,
+            tf.math.log,
+            tf.clip_by_value,
+        )
+        self.mean, self.any = tf.reduce_mean, tf.reduce_any
+        self.expand_dims, self.zeros_like = tf.expand_dims, tf.zeros_like
         self.sort, self.argsort = tf.sort, tf.argsort
         self.take = lambda array, indices, axis=0: tf.gather(array, indices, axis=axis)
         self.reshape, self.transpose, self.broadcast_to = tf.reshape, tf.transpose, tf.broadcast_to
@@ -54,7 +62,8 @@ class TensorFlowBackend(CompiledBackend):
     def snapshot(self, array: Array) -> Array:
         # A tensor may share memory with the NumPy array that it was made from.
         if tf.executing_eagerly() and array.dtype != tf.string:
-            return tf.raw_ops.DeepCopy(x=array)
+            with tf.device(array.device):
+                return tf.raw_ops.DeepCopy(x=array)
         return tf.convert_to_tensor(array)
 
     def is_traced(self, array: Array) -> bool:
@@ -97,7 +106,14 @@ class TensorFlowBackend(CompiledBackend):
             return tf.identity(value)
 
     def free_memory(self, device: Any) -> int | None:
-        return None
+        # Only a session tells a device's limit, and only for the devices of this process.
+        with tf.compat.v1.Session(graph=tf.Graph()) as session:
+            limits = {
+                d.name.rpartition("/")[2]: d.memory_limit_bytes for d in session.list_devices()
+            }
+        if not (limit := limits.get(device.rpartition("/")[2])):
+            return None
+        return limit - tf.config.experimental.get_memory_info(device)["current"]
 
     def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -192,11 +208,28 @@ def dense_gradients(tape: tf.GradientTape, loss: Array, weights: list[Array]) ->
 
 
 def _full_precision_matmul(a: Array, b: Array) -> Array:
-    """Recent GPUs round float32 factors to 10 bits, and only a global switch turns that off."""
-    allowed = tf.config.experimental.tensor_float_32_execution_enabled()
-    if not (allowed and a.dtype == tf.float32 and tf.config.list_logical_devices("GPU")):
+    """Accelerators round float32 factors to 8 or 11 bits, and only a global switch turns that off.
+
+    So each factor is cut into three parts of 8 bits, whose six largest products are added.
+    """
+    rounds = tf.config.experimental.tensor_float_32_execution_enabled() and _has_accelerator()
+    if not rounds or a.dtype != tf.float32:
         return tf.matmul(a, b)
-    return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), tf.float32)
+    left, right = _thirds(a), _thirds(b)
+    return sum(tf.matmul(left[i], right[rank - i]) for rank in (2, 1, 0) for i in range(rank + 1))
+
+
+def _thirds(array: Array) -> list[Array]:
+    parts = []
+    for _ in range(2):
+        upper_bits = tf.bitwise.bitwise_and(tf.bitcast(array, tf.int32), -(1 << 16))
+        parts.append(tf.bitcast(upper_bits, tf.float32))
+        array -= parts[-1]
+    return [*parts, array]
+
+
+def _has_accelerator() -> bool:
+    return any(device.device_type in ("GPU", "TPU") for device in tf.config.list_logical_devices())
 
 
 BACKEND = TensorFlowBackend()

@@ -39,6 +39,8 @@ def load(path: Path, like: ServerState | None = None) -> ServerState:
         WeightMismatchError: It does not match `like`.
         ValueError: It has a newer format version.
     """
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"{path} is a folder: use fs.checkpoint.Manager(folder).latest()")
     return as_state(path, read(path, like)[0])
 
 

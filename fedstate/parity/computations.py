@@ -15,11 +15,12 @@ from fedstate.simulation import examples
 from fedstate.simulation.data import FederatedData
 from fedstate.simulation.devices import find_devices
 from fedstate.simulation.frameworks import backend_for, make_learner
-from fedstate.simulation.learner import Batch, Objective, for_device, replaced
+from fedstate.simulation.learner import Batch, Objective, for_device
+from fedstate.simulation.patching import replaced
 from fedstate.simulation.plan import Plan
 from fedstate.simulation.simulation import Simulation
 from fedstate.state import leaves, nests
-from fedstate.state.containers import ModelWeights, variables_of
+from fedstate.state.containers import ModelWeights, assign
 
 # Settings of Keras's layers under which they draw random numbers, as no two targets do alike.
 _RANDOMNESS = ("rate", "dropout", "recurrent_dropout", "stddev")
@@ -112,8 +113,7 @@ def holding(model: Any, weights: ModelWeights | None) -> Iterator[None]:
         yield
     finally:
         # Not through the validator: what the model held before is not ours to judge.
-        for variable, value in zip(*map(nests.leaves_of, (variables_of(model), own)), strict=True):
-            variable.assign(value)
+        assign(model, nests.leaves_of(own))
 
 
 def _compiled(ops: CompiledBackend, target: Target, function: Any) -> Any:

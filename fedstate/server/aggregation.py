@@ -91,7 +91,11 @@ class _Call:
     """A round without a server: the first client stands in for it where a leaf needs one."""
 
     def __init__(
-        self, template: Template, layout: Layout, rule: aggregators.Aggregator, stacked: bool = False
+        self,
+        template: Template,
+        layout: Layout,
+        rule: aggregators.Aggregator,
+        stacked: bool = False,
     ) -> None:
         self._template, self._layout, self._rule = template, layout, rule
         others = sorted(set(range(len(layout.specs))).difference(layout.trainable))

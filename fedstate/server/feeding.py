@@ -51,8 +51,8 @@ class Feeder:
 
     def stacked(self, arrival: Arrival) -> Fed:
         ops, runner, inputs = self._prepared(arrival)
-        groups = ([_on(ops, x) for x in group] for group in self._layout.split(arrival[0]))
-        return runner.held(inputs, [Chunk(*groups, *arrival[1:])], stacked=True)
+        trainable, others = ([_on(ops, x) for x in xs] for xs in self._layout.split(arrival[0]))
+        return runner.held(inputs, [Chunk(trainable, others, *arrival[1:])], stacked=True)
 
     def one_by_one(self, arrivals: Iterator[Arrival]) -> Fed:
         """For a stream, which may reuse a client's arrays as soon as it is asked for the next."""
@@ -83,7 +83,8 @@ class Feeder:
         groups = self._layout.split_each(clients)
         if not are_numpy(itertools.chain.from_iterable(clients)):
             groups = [[[_on(ops, x) for x in one] for one in group] for group in groups]
-        return Chunk(*groups, np.array(weights, dtypes.FLOAT64), np.array(positions, dtypes.INT32))
+        vectors = np.array(weights, dtypes.FLOAT64), np.array(positions, dtypes.INT32)
+        return Chunk(groups[0], groups[1], *vectors)
 
     def _kept(self, ops: Backend, chunk: Chunk, holds: Sequence[bool]) -> Chunk:
         """Copies what the rules will hold, but for frozen leaves, which the server has already."""

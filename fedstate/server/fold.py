@@ -119,7 +119,7 @@ class Fold:
         trainable, aggregator_state, measurements = self.aggregator.finish(
             contexts[0], partial.trainable
         )
-        self._check(trainable, contexts[0])
+        trainable = self._fitted(trainable, contexts[0])
         optimizer_state: Any = ()
         slots: list[list[Array]] = []
         if self.optimizer is not None:
@@ -174,10 +174,14 @@ class Fold:
             Context(self.ops, statistics, self.dtype),
         )
 
-    def _check(self, delta: list[Array], context: Context) -> None:
-        found = self.ops.specs(delta)
-        if found != context.leaves:
+    def _fitted(self, delta: list[Array], context: Context) -> list[Array]:
+        """A rule's result in the deltas' dtypes, which a product with a number may have widened."""
+        ops, found = self.ops, self.ops.specs(delta)
+        if found == context.leaves:
+            return delta
+        if [spec.shape for spec in found] != [spec.shape for spec in context.leaves]:
             raise ValueError(
                 f"{self.aggregator!r} returned {', '.join(map(str, found))} for deltas of "
                 f"{', '.join(map(str, context.leaves))}"
             )
+        return [ops.cast(x, spec.dtype) for x, spec in zip(delta, context.leaves, strict=True)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Literal
@@ -21,6 +20,8 @@ from fedstate.state import leaves, nests
 from fedstate.state.containers import ModelWeights, ServerState
 from fedstate.state.swap import model_template
 from fedstate.state.validation import Template, WeightMismatchError
+
+_AGGREGATOR_HINT = "fs.aggregators.mean() (an optimizer goes in optimizer=)"
 
 
 @attrs.frozen(eq=False)
@@ -49,7 +50,7 @@ class Server:
     """
 
     aggregator: aggregators.Aggregator = checked(
-        instance, aggregators.Aggregator, "fs.aggregators.mean()", default=aggregators.mean()
+        instance, aggregators.Aggregator, _AGGREGATOR_HINT, default=aggregators.mean()
     )
     optimizer: optimizers.Optimizer = checked(
         instance, optimizers.Optimizer, "fs.optimizers.sgd(1.0)", default=optimizers.sgd(1.0)
@@ -105,12 +106,10 @@ class Server:
 
         It is infinite if any round ran without `private_mean`.
         """
-        ledger = accounting.ledger_of(state)
-        spent = accounting.epsilon(ledger, delta)
-        if (unrecorded := int(state.round_num) - accounting.rounds(ledger)) > 0:
+        spent = accounting.spent(state, delta)
+        if unrecorded := accounting.unrecorded(state):
             warnings.warn(f"{unrecorded} of the state's rounds were not private", stacklevel=2)
-            return math.inf
-        if ledger[:, accounting.SEEDED].any():
+        elif accounting.ledger_of(state)[:, accounting.SEEDED].any():
             warnings.warn(
                 "this epsilon is no guarantee: private_mean had a seed, so its noise is known",
                 stacklevel=2,

@@ -56,11 +56,13 @@ class FederatedData:
         return cls(ids, sizes, nests.map_leaves(leaves.freeze, rows.take(order)))
 
     @classmethod
-    def from_clients(cls, clients: Mapping[Any, Any]) -> FederatedData:
+    def from_clients(cls, clients: Mapping[Any, Any] | list[Any]) -> FederatedData:
         """From `{id: (x, y)}`, `{id: (x, y, sample_weight)}` or `{id: tf.data.Dataset}`.
 
-        A data set is read once. It may be batched, without `drop_remainder`, or not.
+        A data set is read once. It may be batched, without `drop_remainder`, or not. In a list
+        of clients, their positions are their ids.
         """
+        clients = dict(enumerate(clients)) if isinstance(clients, list) else clients
         ids = _keys("clients", clients)
         owners = [f"client {client!r}" for client in ids]
         parts = list(map(examples.read, clients.values(), owners))

@@ -16,7 +16,7 @@ from fedstate.simulation.runtime import Runtime
 from fedstate.simulation.schedule import Lanes, batch_sizes
 from fedstate.simulation.scores import joined
 from fedstate.simulation.training import Loops, Totals, Work
-from fedstate.simulation.traits import Traits
+from fedstate.simulation.traits import Traits, squeezes_output
 from fedstate.state import nests
 
 _CHUNK_BYTES = 8 << 20
@@ -29,6 +29,8 @@ Piece = tuple[int, Examples]
 def as_federated(data: Any) -> FederatedData:
     if isinstance(data, FederatedData):
         return data
+    if isinstance(data, list) and data and all(hasattr(part, "element_spec") for part in data):
+        return FederatedData.from_clients(data)
     rows = examples.read(data, "the evaluation data")
     return FederatedData([None], [rows.rows], rows)
 
@@ -67,7 +69,10 @@ class Evaluator:
 
     def _function(self, data: FederatedData, batch_size: int) -> Callable[..., Totals]:
         plan = self._runtime.plan
-        masks = plan.compile == "xla" and not self._traits.mixes_rows
+        mixes_rows = self._traits.mixes_rows or squeezes_output(
+            self._runtime.learner, data.sample.y
+        )
+        masks = plan.compile == "xla" and not mixes_rows
         sizes: tuple[int, ...]
         if masks or plan.compile != "xla":
             sizes = (0, batch_size)  # Any two stand for all: they share one program.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedstate.backends import dtypes
 from fedstate.state import nests
 
 
@@ -33,9 +34,10 @@ def read(source: Any, owner: str, rows: int | None = None) -> Examples:
     if isinstance(source, Mapping) and {"x", "y"} <= set(source) <= set(Examples._fields):
         source = Examples(**source)
     if not isinstance(source, (tuple, list)) or len(source) not in (2, 3):
+        keys = f" with the keys {list(source)[:5]}" if isinstance(source, Mapping) else ""
         raise TypeError(
-            f"{owner} must be (x, y), (x, y, sample_weight) or a tf.data.Dataset of those; "
-            f"found {type(source).__name__}"
+            f"{owner} must be (x, y), (x, y, sample_weight), a mapping with those keys, or a "
+            f"tf.data.Dataset of such; found {type(source).__name__}{keys}"
         )
     x, y, sample_weight = (*source, None)[:3]
     y = read_arrays(y, f"y of {owner}", rows)
@@ -71,7 +73,7 @@ def with_weights_like(examples: Examples, weights: Any) -> Examples:
 def check_alike(examples: Examples, first: Examples, owner: str) -> None:
     def form(nest: Examples) -> tuple[Any, list[Any]]:
         arrays, structure = nests.flatten(nest)
-        return structure, [(array.shape[1:], array.dtype.kind in "SUO") for array in arrays]
+        return structure, [(array.shape[1:], dtypes.is_text(array.dtype)) for array in arrays]
 
     def describe(nest: Examples) -> Any:
         return nests.map_leaves(lambda a: f"{a.dtype}{list(a.shape[1:])}", nest)._asdict()

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import attrs
+import xxhash
 
-from fedstate.simulation.learner import Learner
+from fedstate.server.server import Server
+from fedstate.simulation.learner import Learner, unwrapped
 from fedstate.state import nests
 
 
@@ -17,6 +20,28 @@ def digests(parts: Mapping[str, Any]) -> dict[str, str]:
         name: hashlib.sha256(repr(_stable(part)).encode()).hexdigest()[:16]
         for name, part in parts.items()
     }
+
+
+def of_server(server: Server) -> dict[str, Any]:
+    """A rule of a plain class is known by its name, and by the numbers and text that it holds."""
+    rule, settings = server.aggregator, []
+    while rule is not None:
+        public = {k: v for k, v in getattr(rule, "__dict__", {}).items() if not k.startswith("_")}
+        settings += sorted((k, v) for k, v in public.items() if isinstance(v, (Real, str)))
+        rule = getattr(rule, "inner", None)  # type: ignore[assignment]
+    return {
+        "rule": (server.aggregator, server.optimizer),
+        "setting of the aggregator": [(name, str(value)) for name, value in settings],
+    }
+
+
+def contents(examples: Any) -> str:
+    """A digest of the arrays in a nest."""
+    digest = xxhash.xxh3_128()
+    for array in nests.leaves_of(examples):
+        is_objects = array.dtype.hasobject
+        digest.update(repr(array.tolist()).encode() if is_objects else array.ravel().view("u1"))
+    return digest.hexdigest()
 
 
 def architecture(learner: Learner) -> Any:
@@ -31,7 +56,7 @@ def architecture(learner: Learner) -> Any:
 
 def losses(learner: Learner) -> Any:
     found = nests.leaves_of(learner.objective.loss)
-    options = [(getattr(x, "_fn_kwargs", {}).get("from_logits"), x) for x in found]
+    options = [(unwrapped(x)[1].get("from_logits"), x) for x in found]
     return options, nests.leaves_of(learner.objective.loss_weights)
 
 

@@ -6,11 +6,15 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from absl import logging
+
 from fedstate.aggregators import accounting
 from fedstate.aggregators.privacy import PrivateMean
 from fedstate.checkpoint.folder import Folder
 from fedstate.simulation.history import History
 from fedstate.state.containers import ServerState
+
+_EXPLAINED = {"rule": "rule (aggregator or server optimizer)", "data": "set of examples"}
 
 
 class Journal:
@@ -69,7 +73,8 @@ class Journal:
         if other := [name for name, own in self._identity.items() if known.get(name, own) != own]:
             raise ValueError(
                 f"the checkpoints in {self._folder.directory} come from another "
-                f"{' and '.join(other)}; use a new checkpoint_dir"
+                f"{' and '.join(_EXPLAINED.get(name, name) for name in other)}. Use a new "
+                "checkpoint_dir; fs.checkpoint.Manager(old).latest() gives the state to go on from."
             )
         state = check(found.value)
         ledger = accounting.ledger_of(state)
@@ -79,6 +84,10 @@ class Journal:
                 ledger = accounting.charged(ledger, private, sampling_rate)
         if int(self.state.round_num) >= found.round_num:
             state = self.state
+        else:
+            logging.warning(
+                "Resuming after round %d in %s", found.round_num, self._folder.directory
+            )
         if accounting.rounds(ledger) > accounting.rounds(accounting.ledger_of(state)):
             state = accounting.with_ledger(state, ledger)
         self._lines = notes.get("history", b"").splitlines()

@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
 
 from fedstate.backends import Array
 from fedstate.backends.tensorflow_backend import dense_gradients
 from fedstate.simulation.examples import Examples
-from fedstate.simulation.learner import Batch, Learner, Step, replaced
+from fedstate.simulation.learner import Batch, Learner, Step
+from fedstate.simulation.patching import Change, following_weights, replaced
 
 _BORROWED = threading.RLock()
 
@@ -61,7 +63,12 @@ class Keras2Learner(Learner):
         frozen = {id(v) for layer in self.layers if not layer.trainable for v in layer.weights}
         variables = enumerate(self.variables.non_trainable)
         self.changing = tuple(index for index, v in variables if id(v) not in frozen)
-        return self.ops.trace(lambda x: self.model(x, training=True), sample.x)
+
+        def predict(x: Any) -> Any:
+            with _autograph():
+                return self.model(x, training=True)
+
+        return self.ops.trace(predict, sample.x)
 
     def _step(
         self,
@@ -72,13 +79,14 @@ class Keras2Learner(Learner):
         training: bool,
     ) -> Step:
         _assign([*self.template.leaves, *self.counters], [*trainable, *non_trainable, *totals])
-        with replaced(self._seeded(batch)):
+        with replaced(self._seeded(batch)), following_weights(self.normalizers), _autograph():
             predictions = self.model(batch.examples.x, training=training)
-        loss = self.loss_of(batch.examples, predictions, self.model.losses)
-        self.measure(batch.examples, predictions, None)
-        return Step(loss, _read(self.variables.non_trainable), _read(self.counters))
+            loss = self.loss_of(batch.examples, predictions, self.model.losses)
+            self.measure(batch.examples, predictions, None)
+        groups = self.variables.trainable, self.variables.non_trainable, self.counters
+        return Step(loss, *map(_read, groups))
 
-    def _seeded(self, batch: Batch) -> list[tuple[Any, str, Any]]:
+    def _seeded(self, batch: Batch) -> list[Change]:
         """Makes dropout and noise depend on the batch's seed alone."""
         draws = itertools.count()
         settings = {
@@ -88,6 +96,11 @@ class Keras2Learner(Learner):
         }
         generators = [x._random_generator for x in self.layers if hasattr(x, "_random_generator")]
         return [(generator, *item) for generator in generators for item in settings.items()]
+
+
+def _autograph() -> contextlib.AbstractContextManager[Any]:
+    """Keras then converts the control flow of users' layers, losses and metrics, as in `fit`."""
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
 
 
 def _assign(variables: Sequence[Any], values: Sequence[Array]) -> None:

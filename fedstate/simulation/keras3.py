@@ -13,24 +13,37 @@ from keras.src.random import seed_generator
 
 from fedstate.backends import Array
 from fedstate.backends.base import T
-from fedstate.simulation import recurrence
+from fedstate.simulation import convolution, recurrence
 from fedstate.simulation.examples import Examples
-from fedstate.simulation.learner import Batch, Learner, Step, replaced
+from fedstate.simulation.learner import Batch, Learner, Step
+from fedstate.simulation.patching import Change, following_weights, replaced
 from fedstate.state import nests
+
+
+class _Scope(keras.StatelessScope):
+    """As with a variable, a gradient ends at the value that a layer assigns to a trainable one."""
+
+    def add_update(self, update: tuple[Any, Array]) -> None:
+        variable, value = update
+        if variable.trainable and (old := self.get_current_value(variable)) is not None:
+            value = keras.ops.stop_gradient(value) + (old - keras.ops.stop_gradient(old))
+        super().add_update((variable, value))
 
 
 class Keras3Learner(Learner):
     is_pure = True
-    # Attributes of layers that are replaced while the model is traced.
-    _rewrites: Sequence[tuple[Any, str, Any]] = ()
+    _rewrites: Sequence[Change] = ()
     _converts_convolutions = False
 
-    def adapt_to_xla(self, vectorized: bool, on_cpu: bool) -> None:
+    def adapt_to_xla(self, vectorized: bool, on_cpu: bool, products: bool) -> None:
         self._converts_convolutions = self.ops.name == "jax" and on_cpu and not vectorized
+        self._rewrites = convolution.rewrites(self.layers) if products else []
         # cuDNN's cells are faster than any loop for one client, but cannot be vectorised.
         if vectorized or on_cpu:
-            plain = [(x, "use_cudnn", False) for x in self.layers if hasattr(x, "use_cudnn")]
-            self._rewrites = plain + recurrence.rewrites(self.ops, self.layers)
+            self._rewrites += [
+                (x, "use_cudnn", False) for x in self.layers if hasattr(x, "use_cudnn")
+            ]
+            self._rewrites += recurrence.rewrites(self.ops, self.layers)
 
     def gradients(
         self,
@@ -62,16 +75,31 @@ class Keras3Learner(Learner):
             # Layers without a generator of their own draw from this one, which JAX forbids.
             self._seeds.append(seed_generator.global_seed_generator().state)
 
+        def recording(layer: Any, call: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(call)
+            def record(*arguments: Any, **keywords: Any) -> Any:
+                inputs = keras.tree.flatten([*arguments, *keywords.values()][:1])
+                shapes = [tuple(x.shape) for x in inputs if keras.ops.is_tensor(x)]
+                self.input_shapes.setdefault(id(layer), []).extend(shapes)
+                return call(*arguments, **keywords)
+
+            return record
+
         def predict(trainable: list[Array], fixed: list[Array], batch: Batch) -> Any:
-            predictions, _, after = self._call(trainable, fixed, batch, training=True)
-            self.changing = tuple(i for i, value in enumerate(after) if value is not None)
+            with replaced([(x, "call", recording(x, x.call)) for x in self.layers[1:]]):
+                predictions, _, after = self._call(trainable, fixed, batch, training=True)
+            assigned = enumerate(after[len(trainable) :])
+            self.changing = tuple(index for index, value in assigned if value is not None)
             return predictions
 
         arrays = self.template.structure.unflatten(
             self.ops.full(spec.shape, 0, spec.dtype) for spec in self.template.specs
         )
         batch = Batch(sample, None, np.zeros(2, np.int32))
-        return self.ops.trace(predict, arrays.trainable, arrays.non_trainable, batch)
+        trace = self.ops.trace(predict, arrays.trainable, arrays.non_trainable, batch)
+        if all(None not in shape for shapes in self.input_shapes.values() for shape in shapes):
+            self.convolutions = convolution.sizes(self.layers, self.input_shapes)
+        return trace
 
     def _in_loop(self, function: Callable[[], T]) -> T:
         if not self._converts_convolutions:
@@ -102,10 +130,10 @@ class Keras3Learner(Learner):
         with keras.StatelessScope(mapping) as scope:
             loss = self.loss_of(batch.examples, predictions, extra)
             self.measure(batch.examples, predictions, batch.present)
-        updated = [
-            old if new is None else new for old, new in zip(non_trainable, after, strict=True)
-        ]
-        return Step(loss, updated, [scope.get_current_value(v) for v in self.counters])
+        pairs = zip([*trainable, *non_trainable], after, strict=True)
+        weights, first = [old if new is None else new for old, new in pairs], len(trainable)
+        totals = [scope.get_current_value(v) for v in self.counters]
+        return Step(loss, weights[:first], weights[first:], totals)
 
     def _call(
         self, trainable: list[Array], non_trainable: list[Array], batch: Batch, training: bool
@@ -124,11 +152,12 @@ class Keras3Learner(Learner):
                 for layer in self.layers
                 if isinstance(layer, keras.layers.BatchNormalization)
             ]
-        with replaced(changes), keras.StatelessScope(mapping, collect_losses=True) as scope:
-            before = list(map(scope.get_current_value, self.variables.non_trainable))
-            predictions = self.model(batch.examples.x, training=training)
+        with replaced(changes), _Scope(mapping, collect_losses=True) as scope:
+            before = list(map(scope.get_current_value, self.template.leaves))
+            with following_weights(self.normalizers):
+                predictions = self.model(batch.examples.x, training=training)
             extra = self.model.losses
-        after = map(scope.get_current_value, self.variables.non_trainable)
+        after = map(scope.get_current_value, self.template.leaves)
         return (
             predictions,
             extra,
@@ -138,7 +167,8 @@ class Keras3Learner(Learner):
     def _moments(
         self, moments: Callable[..., Any], present: Array, inputs: Array, mask: Any
     ) -> Any:
-        return moments(inputs, self._masked(present, inputs, mask))
+        # With a mask, Keras squeezes away a single channel.
+        return [keras.ops.ravel(x) for x in moments(inputs, self._masked(present, inputs, mask))]
 
     def _masked(self, present: Array, array: Array, mask: Array | None) -> Array:
         if mask is None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +14,11 @@ from fedstate.backends.base import T
 from fedstate.backends.compiled import CompiledBackend
 from fedstate.simulation.examples import Examples
 from fedstate.state import nests
-from fedstate.state.containers import variables_of
+from fedstate.state.containers import normalizers_of, variables_of
 from fedstate.state.validation import Template
 
-# Held while a model is traced with some of its layers' attributes replaced.
-_TRACING = threading.RLock()
+# By the `id` of a layer, the shapes of the arrays that it is given for one row.
+InputShapes = dict[int, list[tuple[int, ...]]]
 
 
 class Objective(NamedTuple):
@@ -40,11 +39,19 @@ class Batch(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A batch's loss, and the model's non-trainable weights and the metrics' totals after it."""
+    """A batch's loss, and the model's weights and the metrics' totals after its forward pass."""
 
     loss: Array
+    trainable: list[Array]
     non_trainable: list[Array]
     totals: list[Array]
+
+
+class Convolutions(NamedTuple):
+    """How many values a row's patches have in all convolutions, and how many their kernels."""
+
+    patches: int
+    kernels: int
 
 
 class Learner(abc.ABC):
@@ -53,13 +60,17 @@ class Learner(abc.ABC):
     Attributes:
         template: The model's weights.
         changing: Indexes of the non-trainable weights that training changes.
+        labels: The labels of one row.
         outputs: The shapes and dtypes of the model's outputs for one row.
         bytes_per_row: A rough size of the values that the model computes from one row.
+        input_shapes: What the layers are called with. Keras 2 does not say.
+        convolutions: Their sizes, if all of them can run as products.
     """
 
     # Whether calls use no variables, so that clients can train side by side.
     is_pure: bool
     changing: tuple[int, ...]
+    convolutions: Convolutions | None = None
 
     def __init__(
         self, ops: CompiledBackend, keras: Any, model: Any, objective: Objective, sample: Examples
@@ -76,7 +87,11 @@ class Learner(abc.ABC):
         self.variables = variables_of(model)
         if not self.variables.trainable:
             raise ValueError("the model has no trainable weights")
-        self.template = Template(self.variables)
+        if any(getattr(v, "overwrite_with_gradient", False) for v in self.variables.trainable):
+            raise ValueError("float8 layers are not supported: their scales cannot be aggregated")
+        self.template, self.normalizers = Template(self.variables), normalizers_of(model)
+        self.labels = sample.y
+        self.input_shapes: InputShapes = {}
         self.rate_dtype = max(ops.working_dtype(ops.dtype(v)) for v in self.variables.trainable)
         self.outputs, self.bytes_per_row = self._inspect(sample)
         self._classes = _sparse_classes(objective.loss, self.outputs)
@@ -122,12 +137,18 @@ class Learner(abc.ABC):
     def _inspect(self, sample: Examples) -> tuple[Any, int]:
         """Sets `changing`, and returns `outputs` and `bytes_per_row`."""
 
-    def adapt_to_xla(self, vectorized: bool, on_cpu: bool) -> None:  # noqa: B027
+    def adapt_to_xla(self, vectorized: bool, on_cpu: bool, products: bool) -> None:  # noqa: B027
         """From now on, traces layers in the forms that XLA runs fastest."""
 
     def in_use(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds every use of the functions above."""
         return contextlib.nullcontext()
+
+    def check_same_layers_train(self) -> None:
+        if list(map(id, self.model.trainable_weights)) != list(map(id, self.variables.trainable)):
+            raise ValueError(
+                "layers were frozen or unfrozen after this Simulation was made; make a new one"
+            )
 
     def no_totals(self) -> list[Array]:
         return [self.ops.full(v.shape, 0, self.ops.dtype(v)) for v in self.counters]
@@ -135,7 +156,7 @@ class Learner(abc.ABC):
     def prepared(self, examples: Examples) -> Examples:
         """The rows as the device takes them."""
         for labels in nests.leaves_of(examples.y):
-            if labels.dtype.kind in "SUO":
+            if dtypes.is_text(labels.dtype):
                 raise TypeError(
                     "y is text: number the classes, as np.unique(return_inverse=True) does"
                 )
@@ -201,7 +222,7 @@ def for_device(ops: CompiledBackend, model: Any, nest: T) -> T:
 
     def convert(array: np.ndarray) -> np.ndarray:
         dtype = array.dtype.newbyteorder("=")
-        if dtype.kind in "SUO":
+        if dtypes.is_text(dtype):
             if ops.name != "tensorflow":
                 raise TypeError("JAX cannot hold text: encode features and labels as numbers")
             return array.astype(object)
@@ -216,18 +237,9 @@ def for_device(ops: CompiledBackend, model: Any, nest: T) -> T:
     return nests.map_leaves(convert, nest)
 
 
-@contextlib.contextmanager
-def replaced(changes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Sets attributes, past Keras's tracking of them, and puts the old ones back."""
-    with _TRACING, contextlib.ExitStack() as stack:
-        for owner, name, value in changes:
-            attributes = vars(owner)
-            if name in attributes:
-                stack.callback(attributes.__setitem__, name, attributes[name])
-            else:
-                stack.callback(attributes.pop, name)
-            attributes[name] = value
-        yield
+def unwrapped(loss: Any) -> tuple[Any, dict[str, Any]]:
+    """The function inside one of Keras's loss or metric objects, and its options."""
+    return getattr(loss, "fn", getattr(loss, "_fn", loss)), getattr(loss, "_fn_kwargs", {})
 
 
 def _listed(metrics: Any) -> Any:
@@ -236,8 +248,8 @@ def _listed(metrics: Any) -> Any:
 
 def _sparse_classes(loss: Any, outputs: Any) -> int | None:
     """The number of classes, if the one output's labels must be below it."""
-    name = getattr(getattr(loss, "fn", loss), "__name__", loss)
-    options = getattr(loss, "_fn_kwargs", {})
+    function, options = unwrapped(loss)
+    name = getattr(function, "__name__", loss)
     is_plain = options.get("ignore_class") is None and options.get("axis", -1) == -1
     is_sparse = name == "sparse_categorical_crossentropy" and is_plain
     return outputs.shape[-1] if is_sparse and hasattr(outputs, "shape") else None

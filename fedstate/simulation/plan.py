@@ -11,7 +11,7 @@ import numpy as np
 from fedstate.backends import threads
 from fedstate.backends.cluster import Cluster
 from fedstate.settings import checked, whole
-from fedstate.simulation.learner import Learner
+from fedstate.simulation.learner import Convolutions, Learner
 from fedstate.simulation.schedule import Schedule
 from fedstate.simulation.traits import Traits
 
@@ -24,6 +24,10 @@ _ASSUMED_MEMORY = 4 << 30
 _CPU_VECTORIZED_BYTES = 16 << 10
 # Below this many bytes of weights times steps in a round, threads cost more than they save.
 _THREADED_WORK = 16 << 20
+# On a CPU, products win while a step's patches have at most this many values for each weight.
+_CPU_PATCHES = 1
+# On an accelerator, more values in one client's patches take longer to copy than its step does.
+_FILLING_PATCHES = 1 << 24
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -39,6 +43,7 @@ class Plan:
             at its true size.
         aggregate: "device" compiles aggregation and the server's step with the training; "host"
             runs them in NumPy.
+        convolutions: "products" runs them under XLA as patches times a matrix; "stock" as they are.
         backend: The framework, which follows the model.
         device: Where the clients train.
         reasons: Why each field is what it is.
@@ -56,6 +61,9 @@ class Plan:
     aggregate: Literal["device", "host"] | None = attrs.field(
         default=None, validator=attrs.validators.in_((None, "device", "host"))
     )
+    convolutions: Literal["products", "stock"] | None = attrs.field(
+        default=None, validator=attrs.validators.in_((None, "products", "stock"))
+    )
     backend: str | None = None
     device: str | None = None
     reasons: dict[str, str] = attrs.field(factory=dict, eq=False)
@@ -64,7 +72,7 @@ class Plan:
         settings = attrs.asdict(self, filter=lambda _, value: value is not None, recurse=False)
         if not settings.pop("reasons"):
             return f"Plan({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
-        rows = (f"  {name:<14}{settings[name]!s:<8}{why}" for name, why in self.reasons.items())
+        rows = (f"  {name:<14}{settings[name]!s:<10}{why}" for name, why in self.reasons.items())
         return "\n".join([f"Plan: {self.backend} on {self.device}", *rows])
 
 
@@ -90,12 +98,28 @@ def make_plan(
         _, value, reasons[name] = next(rule for rule in (given, *rules) if rule[0])
         return value
 
+    sizes = learner.convolutions or Convolutions(0, 0)
+    patches = sizes.patches * schedule.batch_size
+    can_vectorize = wanted.vectorize is not False and cohort > 1 and (is_jax or traits.is_plain_cnn)
+    convolutions = choose(
+        "convolutions",
+        (not traits.convolves, "stock", "the model has none"),
+        (not learner.convolutions, "stock", "not all of them have a form as a product"),
+        (wanted.compile not in (None, "xla"), "stock", "products pay only under XLA"),
+        (wanted.vectorize and on_cpu, "products", "side by side they are one batched product"),
+        (on_cpu and patches <= _CPU_PATCHES * sizes.kernels, "products", "the images are small"),
+        (on_cpu, "stock", "copying the patches would cost more than it saves"),
+        (patches > _FILLING_PATCHES, "stock", "one client's step fills the device"),
+        (can_vectorize, "products", "side by side they are one batched product"),
+        (True, "stock", "the clients train one after another"),
+    )
+    products = convolutions == "products"
     compile_ = choose(
         "compile",
         (is_jax, "xla", "JAX compiles with XLA"),
         (not learner.is_pure, "graph", "Keras 2 trains through its variables"),
         (not traits.supports_xla or schedule.has_text, "graph", "XLA cannot compile this model"),
-        (on_cpu and traits.convolves, "graph", "on a CPU, convolutions are slow in XLA's loops"),
+        (on_cpu and traits.convolves and not products, "graph", "XLA loops slow convolutions down"),
         (on_cpu and traits.custom_code, "graph", f"{traits.custom_code} may be slow under XLA"),
         (traits.mixes_rows and not is_even, "graph", "one graph serves batches of every size"),
         (True, "xla", "XLA fuses each step"),
@@ -108,6 +132,13 @@ def make_plan(
         (True, "masked", "one compilation serves every size"),
     )
     has_one_shape = is_even or short_batches == "masked"
+    all_products = traits.is_dense or (products and traits.is_plain_cnn)
+    if (
+        products
+        and wanted.convolutions is None
+        and not (compile_ == "xla" and (on_cpu or has_one_shape))
+    ):
+        convolutions, reasons["convolutions"] = "stock", "products would not pay in this plan"
     vectorize = choose(
         "vectorize",
         (compile_ != "xla" or not learner.is_pure, False, "it pays only under XLA"),
@@ -115,7 +146,7 @@ def make_plan(
         (cohort == 1, False, "a round has one client"),
         (on_cpu and not traits.is_dense, False, "on a CPU it pays only for dense layers"),
         (on_cpu and model_bytes > _CPU_VECTORIZED_BYTES, False, "one client stays in the cache"),
-        (not is_jax and not traits.is_dense, False, "TensorFlow vectorises only dense layers"),
+        (not (is_jax or all_products), False, "TensorFlow vectorises only matrix products"),
         (True, True, "one client's step cannot fill the device"),
     )
     workers = choose(
@@ -137,7 +168,8 @@ def make_plan(
         fitting, limit = _CPU_CHUNK_BYTES // model_bytes, "64 MB of trained weights"
     else:
         # Weights, gradients, optimizer slots and deltas; activations and their gradients.
-        needs = 6 * model_bytes + vectorize * 3 * learner.bytes_per_row * schedule.batch_size
+        activations = learner.bytes_per_row * schedule.batch_size + products * 4 * patches
+        needs = 6 * model_bytes + vectorize * 3 * activations
         memory = ops.free_memory(device) or _ASSUMED_MEMORY
         # In powers of two, so that what else is on the device seldom changes the plan.
         fitting, limit = 2 ** (memory.bit_length() - 2) // needs, "half the device's free memory"
@@ -154,6 +186,7 @@ def make_plan(
         (is_jax and compile_ == "graph", "compile='graph' is for TensorFlow"),
         (not learner.is_pure and (vectorize or workers > 1), "Keras 2 trains clients one by one"),
         (traits.mixes_rows and short_batches == "masked", f"{traits.mixes_rows} cannot be masked"),
+        (wanted.convolutions == "products" and compile_ != "xla", "products need compile='xla'"),
         (cluster and not learner.is_pure, "Keras 2 trains on one device"),
         (
             cluster and (workers > 1 or compile_ == "none"),
@@ -171,6 +204,7 @@ def make_plan(
         workers=workers,
         short_batches=short_batches,
         aggregate=aggregate,
+        convolutions=convolutions,
         backend=ops.name,
         device=f"{cluster.size} devices, from {device}" if cluster else str(device),
         reasons=reasons,

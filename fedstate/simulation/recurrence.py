@@ -15,6 +15,7 @@ from keras import ops as k
 
 from fedstate.backends import Array
 from fedstate.backends.compiled import CompiledBackend
+from fedstate.simulation.patching import Change
 
 # From the projected input, the projected first state and the states to the next states.
 Cell = Callable[[Array, Array, Sequence[Array]], list[Array]]
@@ -40,7 +41,7 @@ def _gru(cell: Any, x: Array, recurrent: Array, states: Sequence[Array]) -> list
 _CELLS = {keras.layers.SimpleRNN: _simple, keras.layers.LSTM: _lstm, keras.layers.GRU: _gru}
 
 
-def rewrites(ops: CompiledBackend, layers: Sequence[Any]) -> list[tuple[Any, str, Any]]:
+def rewrites(ops: CompiledBackend, layers: Sequence[Any]) -> list[Change]:
     """A new `inner_loop` for each layer that has no option which this one lacks."""
     return [
         (layer, "inner_loop", functools.partial(_inner_loop, ops, layer))

@@ -72,6 +72,11 @@ class Sampler:
             raise ValueError(f"client id {self._data.client_ids[repeated[0]]!r} is repeated")
         return self._weighed(clients[self._data.sizes[clients] > 0], 1.0)
 
+    def described_weights(self) -> Any:
+        """The function that gives the clients' weights, or the weights themselves, or None."""
+        is_table = isinstance(self._weights, Mapping)
+        return [*map(self._weight, self._active.tolist())] if is_table else self._weights
+
     def _weighed(self, clients: np.ndarray, rate: float) -> Draw:
         weights = self._data.sizes[clients].astype(np.float64)
         if self._weights is not None:

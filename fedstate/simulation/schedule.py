@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedstate.backends import Array
+from fedstate.backends import Array, dtypes
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
 from fedstate.state import nests
@@ -63,7 +63,7 @@ class Schedule:
         largest = int(data.sizes.max())
         self.batch_size = min(client.batch_size or largest, largest)
         self.batch_sizes = batch_sizes(data.sizes, self.batch_size)
-        self.has_text = any(array.dtype.kind in "SUO" for array in nests.leaves_of(data.sample))
+        self.has_text = any(dtypes.is_text(x.dtype) for x in nests.leaves_of(data.sample))
         per_epoch = -(-data.sizes // self.batch_size)
         self._steps = np.minimum(per_epoch * client.epochs, client.max_steps or 2**62)
         epochs, rest = np.divmod(self._steps, np.maximum(per_epoch, 1))

@@ -27,6 +27,8 @@ class Scorer:
                 found = ops.map(learner.results, states, learner.results(learner.no_totals()))
             return found
 
+        # On an accelerator, these few numbers would wait for the round that is training.
+        self._device = next(iter(ops.devices("cpu")), runtime.device)
         self._results = ops.compile(results, xla=False)
 
     def __call__(self, totals: Totals) -> tuple[Scores, list[Scores]]:
@@ -42,7 +44,7 @@ class Scorer:
         if totals.metrics:
             rows = np.minimum(np.arange(max(bucket(clients + 1), 16)), clients)
             states = [with_sum(state).astype(state.dtype)[rows] for state in totals.metrics]
-            with self._runtime.active():
+            with self._runtime.learner.ops.on(self._device):
                 columns |= self._runtime.to_numpy(self._results(states))
         values = (column[: clients + 1].tolist() for column in columns.values())
         *each, pooled = (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))

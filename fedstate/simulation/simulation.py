@@ -13,6 +13,8 @@ import attrs
 import numpy as np
 
 from fedstate import backends
+from fedstate.aggregators.accounting import affordable_rounds
+from fedstate.aggregators.privacy import PrivateMean
 from fedstate.checkpoint.files import Path
 from fedstate.checkpoint.folder import Folder
 from fedstate.optimizers import Rate
@@ -21,7 +23,7 @@ from fedstate.server.layout import Layout
 from fedstate.server.report import Report
 from fedstate.server.round import Round
 from fedstate.server.server import Server
-from fedstate.settings import instance, whole
+from fedstate.settings import instance, real, whole
 from fedstate.simulation import identity
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
@@ -34,7 +36,7 @@ from fedstate.simulation.journal import Journal
 from fedstate.simulation.learner import Learner, Objective
 from fedstate.simulation.plan import Plan, make_plan
 from fedstate.simulation.rounds import Rounds, Start
-from fedstate.simulation.running import Run
+from fedstate.simulation.running import Advanced, Run
 from fedstate.simulation.runtime import Runtime
 from fedstate.simulation.sampling import ClientWeights, Sampler
 from fedstate.simulation.schedule import Moment, Schedule
@@ -70,6 +72,7 @@ class Simulation:
 
     Attributes:
         plan: What runs where, and why.
+        server: The one that was given.
         interrupted: The state and history of the last `run`, if an exception ended it.
     """
 
@@ -91,9 +94,9 @@ class Simulation:
         client_weights: ClientWeights = None,
         transform_updates: Callable[[list[np.ndarray], list[Any]], Any] | None = None,
     ) -> None:
-        self._data = instance("data", data, FederatedData, "fs.FederatedData.from_arrays(...)")
+        self._data = instance("data", data, FederatedData, "fs.FederatedData.from_clients(...)")
         self._client = instance("client", client, Client, "fs.Client()")
-        self._server: Server = instance("server", server, Server, "fs.Server()")
+        self.server: Server = instance("server", server, Server, "fs.Server(optimizer=...)")
         self._seed = whole("seed", seed)
         self.interrupted: tuple[ServerState, History] | None = None
         self._sampler = Sampler(data, server.aggregator, clients_per_round, client_weights)
@@ -113,7 +116,8 @@ class Simulation:
         cohort = self._sampler.size
         self.plan = make_plan(wanted, learner, traits, schedule, cohort, found, cluster, needs_host)
         if self.plan.compile == "xla" and not traits.is_dense:
-            learner.adapt_to_xla(bool(self.plan.vectorize), ops.device_kind(found) == "cpu")
+            on_cpu, products = ops.device_kind(found) == "cpu", self.plan.convolutions == "products"
+            learner.adapt_to_xla(bool(self.plan.vectorize), on_cpu, products)
         runtime = self._runtime = Runtime(learner, self.plan, found, cluster)
         self._layout = _layout(learner)
         fold_ops = backends.NUMPY if self.plan.aggregate == "host" else ops
@@ -126,10 +130,11 @@ class Simulation:
     def initialize(self, weights: ModelWeights | None = None) -> ServerState:
         """The state before the first round, with the model's weights unless others are given."""
         if weights is None:
+            self._runtime.learner.check_same_layers_train()
             # Each process has drawn its own random weights.
             own, structure = nests.flatten(ModelWeights.from_model(self._runtime.learner.model))
             weights = cast(ModelWeights, structure.unflatten(self._runtime.agree(own)))
-        return self._on_device(self._server.initialize(weights))
+        return self._on_device(self.server.initialize(weights))
 
     def next(
         self, state: ServerState, clients: Iterable[Any] | None = None
@@ -138,7 +143,8 @@ class Simulation:
         state = self._on_device(state)
         with ThreadPoolExecutor(1) as reader:
             ahead = reader if self._data.resident is None else None
-            return self._advance(state, self._jobs(int(state.round_num), clients, ahead))
+            state, reported = self._advance(state, self._jobs(int(state.round_num), clients, ahead))
+        return state, reported()
 
     def varied(
         self,
@@ -156,7 +162,7 @@ class Simulation:
         other = copy.copy(self)
         other._seed = self._seed if seed is None else whole("seed", seed)
         other._client = with_rate(self._client, client_learning_rate)
-        other._server = with_rate(self._server, server_learning_rate)
+        other.server = with_rate(self.server, server_learning_rate)
         other.interrupted = None
         return other
 
@@ -173,6 +179,8 @@ class Simulation:
         log_dir: Path | None = None,
         on_round: Callable[[ServerState, Report], Any] | None = None,
         progress: bool | None = None,
+        delta: float | None = None,
+        max_epsilon: float | None = None,
     ) -> tuple[ServerState, History]:
         """Runs until `state.round_num == rounds`, and returns that state and the history.
 
@@ -189,8 +197,11 @@ class Simulation:
             log_dir: A folder for TensorBoard scalars.
             on_round: `on_round(state, report)` follows each round, and returns True to stop.
             progress: Whether to show a progress bar; by default, on a terminal or in a notebook.
+            delta: Under `private_mean`, gives the history a column `epsilon` for this delta.
+            max_epsilon: Ends the run before the round that would take epsilon beyond this.
         """
-        private = self._server.aggregator.private_rule
+        private, runtime = self.server.aggregator.private_rule, self._runtime
+        budget = _budget(private, max_epsilon, delta)
         evaluate, writes = None, self._runtime.is_first_process
         if eval_data is not None:
             eval_data = as_federated(eval_data)
@@ -209,6 +220,11 @@ class Simulation:
             whole("checkpoint_every", checkpoint_every, 1),
             log_dir if writes else None,
             progress if writes else False,
+            delta,
+            # Keras 2 scores through variables, and processes must wait for a private save.
+            overlaps=on_round is None
+            and runtime.learner.is_pure
+            and not (private and runtime.cluster),
             is_private=private is not None,
             evaluation_is_private=eval_data is self._data,
         )
@@ -218,7 +234,11 @@ class Simulation:
         )
         self.interrupted = None
         with contextlib.closing(folder) if folder else contextlib.nullcontext():
-            journal.resume(self._on_device, private, self._sampler.rate)
+            journal.resume(self._on_device, private, rate := self._sampler.rate)
+            if private and budget:
+                done = int(journal.state.round_num)
+                left = affordable_rounds(journal.state, private, rate, budget, run.rounds - done)
+                run = run._replace(rounds=min(run.rounds, done + left))
             try:
                 run.continue_from(journal)
                 journal.save()
@@ -260,9 +280,9 @@ class Simulation:
         )
         return self._planner.jobs(moment, draw, reader)
 
-    def _advance(self, state: ServerState, jobs: Jobs) -> tuple[ServerState, Report]:
+    def _advance(self, state: ServerState, jobs: Jobs) -> Advanced:
         """A round from a state that is on the device."""
-        runtime, server = self._runtime, self._server
+        runtime, server = self._runtime, self.server
         this = Round(state, server.aggregator, server.optimizer, self._layout)
         inputs, ids = this.inputs, [self._data.client_ids[index] for index in jobs.draw.clients]
         if inputs.keys is not None:
@@ -275,9 +295,14 @@ class Simulation:
             else:
                 result = self._rounds.run_transformed(start, jobs, lambda x: transform(x, [*ids]))
         state, report = this.conclude(result.fed, ids, {}, jobs.draw.sampling_rate)
-        pooled, each = self._scorer(result.totals) if result.totals else ({}, [])
-        by_id = {ids[result.positions[i]]: each[i] for i in np.argsort(result.positions)}
-        return state, attrs.evolve(report, metrics=pooled, client_metrics=by_id)
+        positions, totals = result.positions, result.totals
+
+        def reported() -> Report:
+            pooled, each = self._scorer(totals) if totals else ({}, [])
+            by_id = {ids[positions[i]]: each[i] for i in np.argsort(positions)}
+            return attrs.evolve(report, metrics=pooled, client_metrics=by_id)
+
+        return state, reported
 
     def _on_device(self, state: ServerState) -> ServerState:
         template, learner = model_template(state), self._runtime.learner
@@ -285,17 +310,20 @@ class Simulation:
         return attrs.evolve(state, model=template.structure.unflatten(self._runtime.place(arrays)))
 
     def _identity(self) -> dict[str, str]:
-        learner, server = self._runtime.learner, self._server
+        learner = self._runtime.learner
         parts = {
             "model": identity.architecture(learner),
             "loss": identity.losses(learner),
-            "rule": (server.aggregator, server.optimizer),
+            "transform_updates": self._transform,
             "seed": self._seed,
             "client setting": (self._client, self._sampler.size),
         }
-        if not server.aggregator.private_rule:
+        if not self.server.aggregator.private_rule:
             parts["split of the data"] = self._data.sizes.tobytes()
-        return identity.digests(parts)
+            parts["client_weights"] = self._sampler.described_weights()
+            if self._data.resident is not None:
+                parts["data"] = identity.contents(self._data.resident)
+        return identity.digests(parts | identity.of_server(self.server))
 
 
 def _layout(learner: Learner) -> Layout:
@@ -303,6 +331,15 @@ def _layout(learner: Learner) -> Layout:
     layout, first = Layout.of_model(learner.template), len(learner.variables.trainable)
     changing = {first + index for index in learner.changing}
     return layout._replace(statistics=tuple(i for i in layout.statistics if i in changing))
+
+
+def _budget(rule: PrivateMean | None, epsilon: Any, delta: Any) -> tuple[float, float] | None:
+    if delta is None and epsilon is None:
+        return None
+    if rule is None or delta is None:
+        raise ValueError("max_epsilon needs delta, and both need a server with private_mean")
+    delta = real("delta", delta, 0, 1, "()")
+    return None if epsilon is None else (real("max_epsilon", epsilon), delta)
 
 
 def _refuse_batch_norm(learner: Learner) -> None:

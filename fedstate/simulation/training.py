@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import attrs
 import numpy as np
 
+from fedstate.aggregators.norms import clip_factor
 from fedstate.backends import Array, dtypes
 from fedstate.simulation.client import Client
 from fedstate.simulation.examples import Examples
@@ -70,7 +71,7 @@ class Loops:
             gradients, after, scale = self._gradients(weights, non_trainable, totals, batch, scale)
             gradients = self._adjusted(client, gradients, weights, trainable)
             optimizer_state, weights = client.optimizer.apply(
-                ops, optimizer_state, weights, gradients, rate
+                ops, optimizer_state, after.trainable, gradients, rate
             )
             weights = [w if c is None else c(w) for w, c in zip(weights, constraints, strict=True)]
             changing = [after.non_trainable[index] for index in learner.changing]
@@ -175,7 +176,8 @@ class Loops:
             return [g / ops.cast(scale, ops.dtype(g)) for g in gradients], after, scale
 
         unknown = [ops.full(w.shape, np.nan, ops.dtype(w)) for w in weights]
-        start = unknown, Step(ops.cast(0, dtypes.FLOAT32), fixed, totals.metrics), 2 * scale
+        no_step = Step(ops.cast(0, dtypes.FLOAT32), weights, fixed, totals.metrics)
+        start = unknown, no_step, 2 * scale
         return ops.while_loop(lambda last: ~ops.all_finite(last[0]) & (last[2] > 1), attempt, start)
 
     def _adjusted(
@@ -187,7 +189,7 @@ class Loops:
             gradients = [g + client.proximal * (w - w0) for g, w, w0 in triples]
         if client.clip_norm is not None:
             norm = ops.sqrt(sum(ops.sum(ops.cast(g, dtypes.FLOAT32) ** 2) for g in gradients))
-            factor = client.clip_norm / ops.maximum(norm, client.clip_norm)
+            factor = clip_factor(ops, norm, client.clip_norm)
             gradients = [g * ops.cast(factor, ops.dtype(g)) for g in gradients]
         return gradients
 

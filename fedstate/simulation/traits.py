@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from fedstate.simulation.learner import Learner
+from fedstate.simulation.learner import Learner, unwrapped
 from fedstate.state import nests
 
 # Losses that are computed for each row, or each token, by itself.
@@ -32,21 +31,30 @@ _DENSE_LAYERS = _CONTAINERS | frozenset(
     """Activation Add BatchNormalization Concatenate Dense Flatten LayerNormalization
     Normalization ReLU Rescaling Reshape Softmax""".split()
 )
+# With these too, once convolutions are products.
+_IMAGE_LAYERS = _DENSE_LAYERS | frozenset(
+    """Conv1D Conv2D Conv3D GlobalAveragePooling1D GlobalAveragePooling2D GlobalAveragePooling3D
+    GroupNormalization MaxPooling1D MaxPooling2D""".split()
+)
 
 
 class Traits(NamedTuple):
-    """Attributes:
-    custom_code: Names code that is not Keras's own, or is None.
-    mixes_rows: Names what might let padded rows reach real ones, or is None.
-    convolves: Whether the model has a convolution.
-    is_dense: Whether it has only dense layers and normalisation.
-    supports_xla: Whether Keras would compile it.
+    """What a model is made of.
+
+    Attributes:
+        custom_code: Names code that is not Keras's own, or is None.
+        mixes_rows: Names what might let padded rows reach real ones, or is None.
+        convolves: Whether the model has a convolution.
+        is_dense: Whether it has only dense layers and normalisation.
+        is_plain_cnn: Whether it has, besides those, only convolutions and pooling.
+        supports_xla: Whether Keras would compile it.
     """
 
     custom_code: str | None
     mixes_rows: str | None
     convolves: bool
     is_dense: bool
+    is_plain_cnn: bool
     supports_xla: bool
 
     @classmethod
@@ -59,6 +67,7 @@ class Traits(NamedTuple):
             mixes_rows,
             convolves=any("Conv" in name for name in names),
             is_dense=custom is None and set(names) <= _DENSE_LAYERS,
+            is_plain_cnn=custom is None and set(names) <= _IMAGE_LAYERS,
             supports_xla=all(getattr(layer, "supports_jit", True) for layer in layers),
         )
 
@@ -82,17 +91,17 @@ def _row_mixer(learner: Learner) -> str | None:
         if (
             layer.activity_regularizer is not None
             or normalises_inside
-            or _spans_batch(getattr(layer, "axis", None))
+            or _spans_batch(layer, learner.input_shapes.get(id(layer), []))
             or ".image_preprocessing." in type(layer).__module__
         ):
             return f"layer {layer.name!r}"
         for operation in getattr(layer, "operations", ()):
-            if not isinstance(operation, keras.Layer) and not _is_keras(
-                type(operation), _ROW_OPERATIONS
-            ):
+            if not isinstance(operation, keras.Layer) and not _is_row_operation(operation):
                 return f"operation {operation.name!r}"
     if any(len(output.shape) < 2 for output in nests.leaves_of(learner.outputs)):
         return "an output without a last axis"
+    if squeezes_output(learner, learner.labels):
+        return "labels without the output's last axis"
     if not all(_is_row_loss(keras.losses.get(x)) for x in nests.leaves_of(learner.objective.loss)):
         return "the loss"
     for metric in nests.leaves_of((learner.objective.metrics, learner.objective.weighted_metrics)):
@@ -101,10 +110,23 @@ def _row_mixer(learner: Learner) -> str | None:
     return None
 
 
+def squeezes_output(learner: Learner, labels: Any) -> bool:
+    """Whether Keras drops an output's last axis of 1, and so averages over the one before."""
+    ranks = {len(y.shape) for y in nests.leaves_of(labels)}
+    shapes = [output.shape for output in nests.leaves_of(learner.outputs)]
+    return any(len(shape) > 2 and shape[-1] == 1 and len(shape) - 1 in ranks for shape in shapes)
+
+
+def _is_row_operation(operation: Any) -> bool:
+    """Broadcasting inputs of different ranks moves the rows of one to another axis."""
+    ranks = ({len(x.shape) for x in node.input_tensors} for node in operation._inbound_nodes)
+    return _is_keras(type(operation), _ROW_OPERATIONS) and all(len(found) == 1 for found in ranks)
+
+
 def _is_row_loss(loss: Any) -> bool:
-    options = getattr(loss, "_fn_kwargs", {})
+    function, options = unwrapped(loss)
     return (
-        _is_keras(getattr(loss, "fn", loss), _ROW_LOSSES)
+        _is_keras(function, _ROW_LOSSES)
         and type(loss).__module__.partition(".")[0] in ("builtins", "keras")
         and options.get("axis", -1) == -1
         and getattr(loss, "reduction", "sum") not in (None, "none")
@@ -116,8 +138,9 @@ def _is_row_metric(keras: Any, metric: Any) -> bool:
         return True
     metric = keras.metrics.get(metric)
     if isinstance(metric, keras.metrics.MeanMetricWrapper):
-        functions = (type(metric), metric._fn)
-        return all(getattr(x, "__module__", "").startswith("keras.") for x in functions)
+        function, options = unwrapped(metric)
+        modules = (getattr(x, "__module__", "") for x in (type(metric), function))
+        return all(name.startswith("keras.") for name in modules) and options.get("axis", -1) == -1
     return _is_keras(type(metric), _COUNTING_METRICS)
 
 
@@ -125,5 +148,12 @@ def _is_keras(code: Any, names: frozenset[str]) -> bool:
     return getattr(code, "__name__", None) in names and code.__module__.startswith("keras.")
 
 
-def _spans_batch(axis: Any) -> bool:
-    return axis is not None and 0 in np.ravel(axis)
+def _spans_batch(layer: Any, shapes: list[tuple[int, ...]]) -> bool:
+    """Whether a layer that gets inputs of these shapes works along their first axis."""
+    name = type(layer).__name__
+    if name == "EinsumDense":
+        inputs, kernel, outputs = re.split(",|->", layer.equation.replace("...", "*"))
+        return inputs[0] != outputs[0] or inputs[0] in kernel
+    settings = [getattr(layer, key, None) for key in ("axis", "axes", "_attention_axes")]
+    axes = [-2] if name in ("AdditiveAttention", "Attention") else nests.leaves_of(settings)
+    return any(axis in (0, -len(shape)) for axis in axes for shape in shapes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import attrs
@@ -48,8 +49,7 @@ class ModelWeights:
         template = Template(variables_of(model))
         arrays = template.match(in_order(self), "the weights do not fit the model", refuse_nan=True)
         copies = list(map(leaves.like, template.leaves, map(leaves.snapshot, arrays)))
-        for variable, value in zip(template.leaves, copies, strict=True):
-            variable.assign(value)
+        assign(model, copies)
 
     def __repr__(self) -> str:
         parts = (
@@ -107,6 +107,25 @@ def variables_of(model: Any) -> ModelWeights:
     counters = {id(v) for metric in getattr(model, "metrics", ()) for v in metric.variables}
     non_trainable = [v for v in model.non_trainable_weights if id(v) not in counters]
     return ModelWeights(list(model.trainable_weights), non_trainable)
+
+
+def assign(model: Any, values: Sequence[Any]) -> None:
+    """Sets the leaves of `variables_of(model)`, unchecked."""
+    for variable, value in zip(nests.leaves_of(variables_of(model)), values, strict=True):
+        variable.assign(value)
+    for layer in normalizers_of(model):
+        if not backend_of(layer.mean).is_traced(layer.mean):
+            copies = layer.mean, layer.variance
+            layer.finalize_state()
+            if not all(map(np.array_equal, copies, (layer.mean, layer.variance))):
+                # Keras's compiled functions have the old copies as constants.
+                model.train_function = model.test_function = model.predict_function = None
+
+
+def normalizers_of(model: Any) -> list[Any]:
+    """The `Normalization` layers that have weights. They compute from copies of those."""
+    layers = model._flatten_layers() if hasattr(model, "_flatten_layers") else ()
+    return [layer for layer in layers if hasattr(layer, "adapt_mean")]
 
 
 def in_order(weights: ModelWeights) -> ModelWeights:

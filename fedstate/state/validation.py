@@ -21,6 +21,10 @@ _SPLIT_HINT = (
     "This looks like model.get_weights(), which mixes trainable and non-trainable weights (such "
     "as BatchNorm statistics) in layer order. ModelWeights.from_model(model) splits them."
 )
+_FROZEN_HINT = (
+    "The total is right, so other layers may be frozen. Assign the weights to a model that is "
+    "frozen as theirs was, then set `trainable`, and start a new state from that model."
+)
 
 
 class WeightMismatchError(TypeError, ValueError):
@@ -48,7 +52,7 @@ class Template:
         self.arrays: list[Array] = self.leaves
         if are_numpy(self.leaves):
             self.specs = NUMPY.specs(self.leaves)
-            if not any([dtype.hasobject for dtype, _ in self.specs]):
+            if not any(dtype.hasobject for dtype, _ in self.specs):
                 return
         self.arrays = [leaves.as_array(leaf) for leaf in self.leaves]
         for index, array in enumerate(self.arrays):
@@ -90,7 +94,7 @@ class Template:
         return list(map(_guarded, arrays, self.paths)) if refuse_nan else arrays
 
     def match_lists(self, others: Sequence[Any]) -> list[Any] | None:
-        """As `match` for each, in one go, if they and this nest are lists of NumPy arrays that fit."""
+        """As `match` for each, in one go, if all are flat lists of NumPy arrays that fit."""
         is_flat = self.structure.type is list and self.structure.is_one_level()
         if not is_flat or set(map(type, others)) != {list}:
             return None
@@ -110,21 +114,37 @@ class Template:
         shown = [(f"{path or 'value'}:", text) for path, text in problems[:_MOST_LINES]]
         width = max(len(path) for path, _ in shown)
         count = "1 mismatch" if len(problems) == 1 else f"{len(problems)} mismatches"
-        lines = [f"{subject} ({count} in {len(self.specs)} leaves)"]
+        lines = [f"{subject} ({count} in {len(self.specs)} leaves)" if self.specs else subject]
         lines += [f"  {path:<{width}} {text}" for path, text in shown]
         if len(problems) > len(shown):
             lines.append(f"  and {len(problems) - len(shown)} more")
         if self._is_get_weights(nest):
             lines.append(_SPLIT_HINT)
+        if self._is_split_otherwise(nest):
+            lines.append(_FROZEN_HINT)
         return "\n".join(lines)
 
     def _is_get_weights(self, nest: Any) -> bool:
         """Whether one list holds as many arrays as a model has weights of both kinds."""
-        root, found = self._root, getattr(nest, "trainable", nest)
-        if not isinstance(root, _Node) or list(root.keys) != ["trainable", "non_trainable"]:
-            return False
-        is_whole = isinstance(found, (list, tuple)) and len(found) == len(self.specs)
+        found = getattr(nest, "trainable", nest)
+        is_whole = (
+            self._is_model and isinstance(found, (list, tuple)) and len(found) == len(self.specs)
+        )
         return is_whole and (found is nest or self.structure.child(1).num_leaves > 0)
+
+    def _is_split_otherwise(self, nest: Any) -> bool:
+        """Whether a model's weights are all there, but not as many of them are trainable."""
+        if not (self._is_model and hasattr(nest, "trainable")):
+            return False
+        is_whole = len(nests.leaves_of(nest)) == len(self.specs)
+        return (
+            is_whole and len(nests.leaves_of(nest.trainable)) != self.structure.child(0).num_leaves
+        )
+
+    @property
+    def _is_model(self) -> bool:
+        root = self._root
+        return isinstance(root, _Node) and list(root.keys) == ["trainable", "non_trainable"]
 
 
 @functools.lru_cache(maxsize=64)
@@ -138,7 +158,9 @@ def _nodes(structure: optree.PyTreeSpec, specs: Iterator[Any]) -> Any:
     names = nests.field_names(structure.type)
     children = tuple(_nodes(child, specs) for child in structure.children())
     is_named = names is not None or issubclass(structure.type, Mapping)
-    return _Node(structure.type, names or structure.entries(), children, names is not None, is_named)
+    return _Node(
+        structure.type, names or structure.entries(), children, names is not None, is_named
+    )
 
 
 def _match(node: Any, found: Any, path: str, arrays: list[Array], problems: list[Any]) -> None:
@@ -148,7 +170,7 @@ def _match(node: Any, found: Any, path: str, arrays: list[Array], problems: list
         if problem := _leaf_problem(node, array, found):
             problems.append((path, problem))
         return
-    children = _children(node, found)
+    children: Any = _children(node, found)
     if isinstance(children, str):
         problems.append((path, children))
         return

@@ -91,7 +91,7 @@ class FederatedFold:
         outcome = fold.finish(inputs, partial)
         counts = outcome.finite & (outcome.clients >= fold.aggregator.min_clients)
         measurements = {
-            name: value.positions[value.chosen] if isinstance(value, Selection) else value
+            name: value.positions[value.chosen & counts] if isinstance(value, Selection) else value
             for name, value in outcome.measurements.items()
         }
         measurements |= {"skipped": ~counts} | ({} if self._private else {"dropped": dropped})

@@ -17,7 +17,7 @@ from fedstate.server.layout import Layout
 from fedstate.server.server import Server
 from fedstate.settings import instance
 from fedstate.state import nests
-from fedstate.state.containers import ModelWeights, ServerState, variables_of
+from fedstate.state.containers import ModelWeights, ServerState, assign, variables_of
 from fedstate.tff import optimizers
 from fedstate.tff.folding import FederatedFold, Sent, either
 from fedstate.tff.graphs import OPS, as_tensors
@@ -114,14 +114,14 @@ def _train(
             output = model.forward_pass(batch, training=True)
         gradients = tape.gradient(output.loss, variables.trainable)
         state, new = optimizer.next(carry[0], variables.trainable, gradients)
-        _assign(variables.trainable, new)
+        tf.nest.map_structure(lambda v, x: v.assign(x), variables.trainable, list(new))
         rows = output.num_examples
         rows = tf.shape(tf.nest.flatten(output.predictions)[0])[0] if rows is None else rows
         return state, carry[1] + tf.cast(rows, tf.int64)
 
     @tf.function
     def run() -> tuple[list[Any], Any, Any]:
-        _assign(nests.leaves_of(variables), received)
+        assign(model, received)
         specs = [tf.TensorSpec(v.shape, v.dtype) for v in variables.trainable]
         state = optimizer.initialize(specs)
         state = optimizer.set_hparams(state, hparams) if hparams else state
@@ -135,8 +135,3 @@ def _train(
     zeros = tf.nest.map_structure(tf.zeros_like, totals)
     totals = either(OPS.all_finite(nests.leaves_of(deltas)), totals, zeros)
     return Sent(deltas[0], deltas[1], OPS.cast(rows, fold.dtype)), totals
-
-
-def _assign(variables: list[Any], values: list[Any]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)

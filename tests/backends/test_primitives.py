@@ -1,5 +1,7 @@
+import copy
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support import assert_close
@@ -58,3 +60,60 @@ def test_threads_tiles_and_networks_agree_with_plain_numpy(clients, stacked, mon
     chosen = fs.aggregate(values, aggregator=fs.aggregators.krum(0))
     best = np.flatnonzero(np.isclose(scores, min(scores), rtol=1e-6))
     assert any((chosen[0] == leaves[0][i]).all() for i in best)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_small_leaves_of_any_layout_agree_with_plain_numpy(seed):
+    rng = np.random.default_rng(seed)
+    forms = [np.asarray, np.asfortranarray, lambda x: x.astype(">f4"), lambda x: x[::-1, ::-1]]
+    forms = forms[: 1 + seed % 4] if seed < 8 else [lambda x: x.astype(">f4")]
+    dtype = ml_dtypes.bfloat16 if seed == 4 else "f4"
+    values = [
+        [forms[rng.integers(len(forms))](rng.normal(size=(3, n)).astype(dtype)) for n in (2, 0, 5)]
+        for _ in range(5)
+    ]
+    stacked = [np.array(leaf, float) for leaf in zip(*values, strict=True)]
+    weights = rng.integers(0, 3, 5) + np.eye(5)[0]
+    tolerance = 1e-2 if seed == 4 else 1e-5
+    found = fs.aggregate(values, weights.tolist())
+    assert_close(found, [np.average(x, 0, weights) for x in stacked], tolerance)
+    assert type(found) is list
+    found = fs.aggregate(values, aggregator=fs.aggregators.median())
+    assert_close(found, [np.median(x, 0) for x in stacked], tolerance)
+
+
+def test_a_rule_may_change_and_keep_the_list_that_a_primitive_gave_it():
+    class Doubling(fs.aggregators.Aggregator):
+        start = merge = lambda *_: ()
+
+        def add(self, context, partial, cohort):
+            return context.ops.weighted_sum(cohort.deltas, cohort.weights)
+
+        def finish(self, context, partial):
+            kept = copy.deepcopy(partial)
+            partial[0] = 2 * partial[0]
+            return fs.aggregators.Result(partial, {"sums": partial, "kept": kept})
+
+    server = fs.Server(Doubling())
+    state = server.initialize(fs.ModelWeights([np.zeros(2), np.zeros(3)]))
+    state, _ = server.next(state, [fs.ClientUpdate(fs.ModelWeights([np.ones(2), np.ones(3)]), 3)])
+    assert_close(state.model, [np.full(2, 6), np.full(3, 3)])
+    assert [type(part) for part in state.delta_aggregate_state.values()] == [list, list]
+
+
+def test_tensorflow_multiplies_in_full_precision_on_hardware_that_rounds(monkeypatch):
+    tf = pytest.importorskip("tensorflow")
+    from fedstate.backends import tensorflow_backend
+
+    matmul, rounded = tf.matmul, lambda x: tf.cast(tf.cast(x, tf.bfloat16), tf.float32)
+    monkeypatch.setattr(tf, "matmul", lambda a, b: matmul(rounded(a), rounded(b)))
+    monkeypatch.setattr(tensorflow_backend, "_has_accelerator", lambda: True)
+    x = np.random.default_rng(0).normal(size=(5, 50)).astype("f4")
+    assert_close(tensorflow_backend.BACKEND.gram(tf.constant(x)), x.astype(float) @ x.T)
+
+
+def test_tensorflow_reports_a_devices_limit_less_what_is_in_use(monkeypatch):
+    tf = pytest.importorskip("tensorflow")
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda _: {"current": 1000})
+    # TensorFlow gives every CPU this nominal limit.
+    assert fs.backends.named("tensorflow").free_memory("/device:CPU:0") == (256 << 20) - 1000

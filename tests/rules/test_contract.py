@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import oracles
 import pytest
-from support import assert_close, assert_identical, update
+from support import assert_close, assert_identical, leaves, update
 
 import fedstate as fs
 from fedstate import aggregators as a
@@ -152,3 +152,34 @@ def test_large_awkward_cohorts_on_every_backend(engine, name):
     with pytest.warns(RuntimeWarning, match="dropped client 10"):
         found = fs.aggregate(fs.Stacked(engine(x)), weights, rule)
     assert_close(found, oracle(np.delete(x, 10, 0).astype(float), np.delete(weights, 10)), 1e-4)
+
+
+def test_a_users_rule_may_widen_its_result_and_use_common_operations(engine):
+    class Tamed(fs.aggregators.Aggregator):
+        start = merge = lambda *_: ()
+
+        def add(self, context, partial, cohort):
+            ops, (x,) = context.ops, cohort.deltas
+            size = ops.log(1 + ops.mean(ops.square(ops.clip(ops.abs(x), 0, 2)), 0))
+            size = ops.where(ops.any(x > 0, 0), size, ops.zeros_like(size))
+            return [ops.cast(ops.expand_dims(size, 0)[0], context.dtype) / context.number(2)]
+
+        def finish(self, context, partial):
+            return fs.aggregators.Result(partial)
+
+    found = fs.aggregate([engine([1, -1]), engine([-5, -1])], aggregator=Tamed())
+    assert leaves(found)[0].dtype == np.float32
+    assert_close(found, np.array([np.log(3.5) / 2, 0]))
+
+
+def test_a_function_measures_and_names_clients():
+    def small(deltas, weights):
+        chosen = np.abs(deltas).max(1) < 5
+        return deltas[chosen].mean(0), {"selected": chosen, "largest": deltas.max()}
+
+    server = fs.Server(fs.aggregators.from_function(small))
+    sent = {"a": np.nan, "b": 1.0, "c": 9.0, "d": 3.0}
+    updates = [update([np.full(2, value)], client_id=name) for name, value in sent.items()]
+    state, report = server.next(server.initialize(fs.ModelWeights([np.zeros(2)])), updates)
+    assert_close(state.model, [np.full(2, 2)])
+    assert report.measurements == {"selected": ["b", "d"], "largest": 9}

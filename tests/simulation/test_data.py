@@ -70,7 +70,7 @@ def test_later_writes_do_not_reach_the_data():
         (lambda: from_clients({0: ({"p": X}, Y), 1: ({"q": X}, Y)}), "client 1 differ"),
         (lambda: from_clients({0: X}), r"must be \(x, y\)"),
         (lambda: from_clients({0: ([], [])}), "no client has any"),
-        (lambda: from_clients([(X, Y)]), "must map client ids"),
+        (lambda: from_clients((X, Y)), "must map client ids"),
         (lambda: fs.FederatedData.from_function({"a": -1}, print), "size of client 'a'"),
         (lambda: fs.FederatedData.from_function({"a": 3}, lambda _: (X, Y))["a"], "expected 3"),
     ],
@@ -149,3 +149,8 @@ def test_alpha_sets_the_skew_and_no_client_is_empty():
     assert set(fs.partition.dirichlet(LABELS, 1000, 0.01)) == set(range(1000))
     with pytest.raises(ValueError, match="cannot be split"):
         fs.partition.dirichlet(LABELS, 1001)
+
+
+def test_a_list_of_clients_is_numbered():
+    data = fs.FederatedData.from_clients([(X, Y), (X[:1], Y[:1])])
+    assert data.client_ids == (0, 1) and data.sizes.tolist() == [len(X), 1]

@@ -16,7 +16,7 @@ from models import (
     sequential,
     simulation,
 )
-from support import assert_close, assert_identical
+from support import assert_close, assert_identical, leaves
 
 import fedstate as fs
 
@@ -201,3 +201,89 @@ def test_evaluation_pooled_and_by_client():
     assert len(each) == 73 and "c1" not in each
     for client in ("c0", "c2", "c3", "c73"):
         assert each[client] == expected(*raw[client])
+
+
+def attending_across_rows():
+    inputs = keras.Input((4,))
+    return keras.Model(inputs, layers.Dense(3)(layers.Attention()([inputs, inputs])))
+
+
+@needs_keras_3
+@pytest.mark.parametrize(
+    ("make", "metrics"),
+    [
+        (attending_across_rows, None),
+        (lambda: mlp(layers.Softmax(axis=-2)), None),
+        (lambda: mlp(layers.LayerNormalization(axis=-1), layers.UnitNormalization(-2)), None),
+        (mlp, lambda: [keras.metrics.CosineSimilarity(axis=0)]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:You are using a softmax")
+def test_stock_code_that_works_across_rows_is_not_padded(make, metrics):
+    raw = {i: (x, x[:, :3]) for i, (x, _) in clients([13, 7]).items()}
+    sim, _ = check(make(), raw, "mse", metrics=metrics and metrics())
+    assert sim.plan.short_batches == "exact"
+
+
+@pytest.mark.parametrize("length", [10, 5])
+def test_labels_without_the_outputs_last_axis(length):
+    model = sequential((length, 2), layers.Dense(1))
+    raw = {i: (x, x[..., 0]) for i, (x, _) in clients([13, 7], (length, 2)).items()}
+    check(model, raw, "mse")
+    sim = simulation(model, {0: (raw[0][0], raw[0][1][..., None])}, "mse")
+    expected = model.evaluate(*raw[0], verbose=0)
+    assert sim.evaluate(sim.initialize(), raw[0])["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_batch_norm_on_one_channel():
+    check(sequential((1,), layers.BatchNormalization(), layers.Dense(3)), clients([13, 7], (1,)))
+
+
+def test_normalization_follows_the_state_and_not_the_models_own_weights():
+    (x, y), other = clients([20])[0], mlp(layers.Normalization())
+    adapted = mlp(layers.Normalization())
+    adapted.layers[1].adapt(50 + 10 * np.random.default_rng(0).normal(size=(30, 6)))
+    before, weights = other.predict(x, verbose=0), fs.ModelWeights.from_model(adapted)
+    sim = simulation(other, {0: (x, y)}, client=IN_ORDER)
+    assert_close(
+        sim.next(sim.initialize(weights))[0].model, fit_each(adapted, {0: (x, y)})[0], 1e-4
+    )
+    assert_close(other(x), before)
+    weights.assign_weights_to(other)
+    assert_close(other.predict(x, verbose=0), adapted(x))
+
+
+def test_a_layer_that_assigns_its_kernel_trains_from_the_assigned_value():
+    """The oracle is one power iteration and one step, in NumPy."""
+    dense = layers.Dense(
+        3, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(0, 3)
+    )
+    model, (x, _) = sequential((4,), layers.SpectralNormalization(dense)), clients([10])[0]
+    sim = simulation(model, {0: (x, x[:, :3])}, "mse")
+    first = sim.initialize()
+    kernel, u = leaves(first.model)
+    v = u @ kernel.T / np.linalg.norm(u @ kernel.T)
+    kernel = kernel / np.linalg.norm(v @ kernel)
+    expected = kernel - 0.1 * 2 * x.T @ (x @ kernel - x[:, :3]) / 30
+    assert_close(sim.next(first)[0].model.trainable, [expected], 1e-4)
+
+
+@pytest.mark.skipif(not IS_KERAS_2, reason="`fit` of Keras 3 converts no control flow")
+def test_python_control_flow_in_a_keras_2_layer():
+    import tensorflow as tf
+
+    class Damped(layers.Layer):
+        def call(self, inputs):
+            if tf.reduce_max(inputs) > 0.5:
+                inputs = inputs / 10
+            return inputs
+
+    check(mlp(Damped()), clients([13, 7]))
+
+
+@needs_keras_3
+def test_float8_layers_are_refused():
+    model = mlp()
+    model.layers[0].quantize("float8")
+    with pytest.raises(ValueError, match="float8"):
+        simulation(model, clients([5]))

@@ -4,10 +4,11 @@ import random
 import struct
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
-from models import clients, layers, mlp, simulation
+from models import clients, layers, mlp, needs_keras_3, simulation
 from support import assert_identical
 from tensorboardX.proto import event_pb2
 
@@ -119,6 +120,9 @@ def test_ctrl_c_keeps_the_last_finished_round(sim, tmp_path, monkeypatch, moment
         (lambda: {"server": fs.Server(a.median(), ADAPTIVE_ADAM.optimizer)}, "another rule"),
         (lambda: {"model": mlp(layers.Dropout(0.3), layers.ReLU())}, "another model"),
         (lambda: {"raw": clients([9] * 6)}, "another split of the data"),
+        (lambda: {"raw": {i: (x, 2 - y) for i, (x, y) in RAW.items()}}, "another set of examples"),
+        (lambda: {"transform_updates": lambda deltas, ids: deltas}, "another transform_updates"),
+        (lambda: {"client_weights": dict.fromkeys(RAW, 1)}, "another client_weights"),
     ],
 )
 def test_another_runs_checkpoints_are_refused_and_left(sim, tmp_path, options, message):
@@ -183,3 +187,70 @@ def test_a_run_killed_at_random_moments_ends_bit_identical(sim, tmp_path):
     expected = sim.run(sim.initialize(), rounds)
     assert_identical(state, expected[0])
     assert history == expected[1]
+
+
+def test_a_users_rule_with_other_settings_does_not_resume(tmp_path):
+    class Scaled(a.Aggregator):
+        def __init__(self, factor):
+            self.factor = factor
+
+        start = add = merge = lambda *_: ()
+
+        def finish(self, context, partial):
+            return a.Result([leaf + self.factor for leaf in context.zeros()])
+
+    def run(factor, rounds):
+        sim = make(server=fs.Server(a.clipped(Scaled(factor), 1)))
+        return sim.run(sim.initialize(), rounds, checkpoint_dir=tmp_path)[1]
+
+    assert len(run(0.1, 1)) == 1 and len(run(0.1, 2)) == 2
+    with pytest.raises(ValueError, match="another setting of the aggregator"):
+        run(0.2, 3)
+
+
+@needs_keras_3
+def test_a_round_is_saved_while_the_next_one_trains(sim, tmp_path, monkeypatch):
+    advance, fsync, second_began, overlapped = sim._advance, os.fsync, threading.Event(), []
+
+    def training(state, jobs):
+        if state.round_num == 1:
+            second_began.set()
+        return advance(state, jobs)
+
+    monkeypatch.setattr(sim, "_advance", training)
+    monkeypatch.setattr(os, "fsync", lambda f: overlapped.append(second_began.wait(20)) or fsync(f))
+    found = sim.run(sim.initialize(), 4, checkpoint_dir=tmp_path)
+    assert overlapped and all(overlapped) and fs.checkpoint.Manager(tmp_path).rounds() == [2, 3, 4]
+    expected = sim.run(sim.initialize(), 4, on_round=lambda state, report: False)
+    assert_identical(found[0], expected[0])
+    assert found[1] == expected[1]
+
+
+def test_the_round_that_on_round_stops_at_is_evaluated(sim):
+    options = {"eval_data": RAW[0], "eval_every": 50}
+    state, history = sim.run(sim.initialize(), 9, on_round=lambda s, _: s.round_num == 2, **options)
+    assert history["val_loss"] == [None, sim.evaluate(state, RAW[0])["loss"]]
+    with pytest.raises(TypeError, match="on_round returned a state"):
+        sim.run(state, 9, on_round=lambda state, report: state)
+
+
+def test_a_run_never_goes_beyond_its_privacy_budget(private, sim, tmp_path):
+    options = {"delta": 1e-5, "max_epsilon": 3, "eval_data": RAW[0], "eval_every": 50}
+    for _ in range(2):
+        state, history = private.run(private.initialize(), 999, checkpoint_dir=tmp_path, **options)
+        assert history["epsilon"][-1] == PRIVATE.epsilon(state, 1e-5) <= 3 and len(history) > 1
+        assert PRIVATE.epsilon(private.next(state)[0], 1e-5) > 3 and "val_loss" in history[-1]
+    assert private.run(private.initialize(), 1, **options)[0].round_num == 1
+    for runner, given in ((sim, options), (private, {"max_epsilon": 3})):
+        with pytest.raises(ValueError, match="max_epsilon needs delta"):
+            runner.run(runner.initialize(), 1, **given)
+
+
+def test_freezing_other_layers_is_named_as_the_cause():
+    model = mlp()
+    sim, weights = make(model), fs.ModelWeights.from_model(model)
+    model.layers[0].trainable = False
+    with pytest.raises(ValueError, match="frozen or unfrozen after"):
+        sim.initialize()
+    with pytest.raises(fs.WeightMismatchError, match="other layers may be frozen"):
+        weights.assign_weights_to(model)
