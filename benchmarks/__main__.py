@@ -1,10 +1,11 @@
 """Times fedstate beside its peers and prints the tables: python -m benchmarks [SUITE ...]."""
 
+import logging
 import os
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
-from absl import app, flags, logging
+from absl import app, flags
 
 from benchmarks import aggregation, calls, durability, in_flower, rounds, scale
 from benchmarks.workloads import WORKLOADS
@@ -31,7 +32,7 @@ SUITES = {
 
 
 def main(arguments: list[str]) -> None:
-    logging.set_verbosity(logging.ERROR)
+    logging.disable(logging.WARNING)
     names = arguments[1:] or list(SUITES)
     if not set(names) <= set(SUITES):
         raise app.UsageError(f"the suites are {', '.join(SUITES)}")

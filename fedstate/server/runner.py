@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from fedstate.backends import Array
 from fedstate.server.fold import Chunk, Fold, Inputs, Outcome, Partial
-
-T = TypeVar("T")
 
 
 class Fed(NamedTuple):
@@ -22,11 +21,11 @@ class Fed(NamedTuple):
 class Runner:
     def __init__(self, fold: Fold, compile_: Callable[..., Callable[..., Any]]) -> None:
         self.fold = fold
-        self._add, self.finish = compile_(fold.add, (3, 4)), compile_(fold.finish, ())
+        self.add, self.finish = compile_(fold.add, (3, 4)), compile_(fold.finish, ())
         self._whole = compile_(self._add_and_finish, (2, 3))
 
     def held(self, inputs: Inputs, chunks: list[Chunk], stacked: bool) -> Fed:
-        """For clients that stay as they are until the round ends."""
+        """For clients that stay as they are, and so are screened only if that proves needed."""
 
         def attempt(screen: bool) -> Fed:
             if not self.fold.ops.compiles or len(chunks) != 1:
@@ -35,32 +34,45 @@ class Runner:
                 outcome, sound = self._whole(inputs, chunks[0], stacked, screen)
             return Fed(outcome, int(outcome.clients), self.dropped(chunks[0], sound))
 
-        return self.screened_if_needed(attempt, lambda fed: not fed.outcome or fed.outcome.finite)
+        if self.fold.reveals_non_finite:
+            fed = attempt(screen=False)
+            if fed.outcome is None or fed.outcome.finite:
+                return fed
+        return attempt(screen=True)
 
     def streamed(
-        self, inputs: Inputs, chunks: Iterable[Chunk], stacked: bool, screen: bool = True
+        self, inputs: Inputs, chunks: Iterable[Chunk], stacked: bool, screen: bool | None = None
     ) -> Fed:
         partial: Partial | None = None
         dropped: list[int] = []
         # The scope stays closed while the caller's generator runs.
         for chunk in chunks:
-            with self._scope():
-                if self.fold.ops.compiles and partial is not None:
-                    more, sound = self._add(inputs, None, chunk, stacked, screen)
-                    partial = self.fold.merge(partial, more)
-                else:
-                    partial, sound = self._add(inputs, partial, chunk, stacked, screen)
-            dropped += self.dropped(chunk, sound) if screen else ()
+            partial, sound = self.added(inputs, partial, chunk, stacked, screen)
+            dropped += () if screen is False else self.dropped(chunk, sound)
             del chunk
         clients = 0 if partial is None else int(partial.clients)
         with self._scope():
             return Fed(self.finished(inputs, partial, clients), clients, dropped)
 
-    def screened_if_needed(self, attempt: Callable[[bool], T], is_finite: Callable[[T], Any]) -> T:
-        """`attempt(screen)`, without the screening pass where a finite result makes it needless."""
-        if self.fold.reveals_non_finite and is_finite(result := attempt(False)):
-            return result
-        return attempt(True)
+    def added(
+        self,
+        inputs: Inputs,
+        partial: Partial | None,
+        chunk: Chunk,
+        stacked: bool,
+        screen: bool | None = None,
+    ) -> tuple[Partial, Array]:
+        """As `Fold.add`. By default, a look at the values saves a mean the screening of deltas."""
+        fold, ops = self.fold, self.fold.ops
+        if screen is None:
+            groups = chunk[:2] if stacked else itertools.chain(*chunk[:2])
+            is_seen = not ops.compiles and fold.reveals_non_finite
+            screen = not (is_seen and all(map(ops.all_finite, filter(None, groups))))
+        with self._scope():
+            if not ops.compiles or partial is None:
+                return self.add(inputs, partial, chunk, stacked, screen)
+            more, sound = self.add(inputs, None, chunk, stacked, screen)
+            return fold.merge(partial, more), sound
 
     def finished(self, inputs: Inputs, partial: Partial | None, clients: int) -> Outcome | None:
         """None if the clients are too few."""

@@ -11,7 +11,7 @@ import numpy as np
 from fedstate.backends import NUMPY, Array, offsets, threads
 from fedstate.backends.base import T
 from fedstate.server.feeding import Feeder
-from fedstate.server.fold import Chunk, Fold, Inputs
+from fedstate.server.fold import Chunk, Fold, Inputs, Partial
 from fedstate.server.runner import Fed, Runner
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
@@ -63,7 +63,6 @@ class Rounds:
         first = len(learner.variables.trainable)
         aggregated = [learner.changing.index(i - first) for i in fold.layout.statistics]
         self._runner = Runner(fold, self._compiled)
-        add = self._compiled(self._added)
 
         def train(start: Start, job: Job) -> Done:
             assert start.inputs.trainable is not None
@@ -73,7 +72,9 @@ class Rounds:
             return Done(weights, job.weights, job.positions, trained.totals)
 
         def train_and_add(start: Start, job: Job) -> Done:
-            return add(start.inputs, train(start, job))
+            done = train(start, job)
+            partial, sound = self._runner.add(start.inputs, None, _chunk(done), True, True)
+            return done._replace(result=partial, sound=sound)
 
         def whole_round(start: Start, job: Job) -> Done:
             done = train_and_add(start, job)
@@ -83,25 +84,27 @@ class Rounds:
         self._whole_round = runtime.compile_job(whole_round)
 
     def run(self, start: Start, jobs: Jobs) -> RoundResult:
-        """Partial results are merged in the chunks' order, whichever worker ends first."""
+        """The chunks are added in their order, whichever worker ends first."""
         fold, runtime = self._fold, self._runtime
-        start, is_whole = start._replace(examples=self._resident), False
+        start, inputs, is_whole = start._replace(examples=self._resident), start.inputs, False
         if fold.ops.compiles:
             # A Poisson sample soon needs the other functions too, so it does not compile this one.
             is_whole = jobs.chunks == 1 and jobs.draw.sampling_rate == 1 and not runtime.cluster
             function = self._whole_round if is_whole else self._train_and_add
-            inputs, fetched = start.inputs, self._from_device
+            fetched: Any = self._from_device
+            joined_to: Any = self._merged
         else:
-            function, inputs = self._train, runtime.to_numpy(start.inputs)
-            fetched = functools.partial(self._added_on_host, inputs)
+            function, inputs = self._train, runtime.to_numpy(inputs)
+            fetched, joined_to = runtime.to_numpy, functools.partial(self._added, inputs)
         result: Any = None
         dropped, positions, totals = [], [np.zeros(0, np.int32)], []
         with runtime.active(), threads.SERIAL_BLAS, NUMPY.computing_on(()):
             for done in runtime.each(function, start, jobs.makers, fetched):
-                result = done.result if result is None else fold.merge(result, done.result)
-                dropped += self._runner.dropped(done, done.sound)
-                positions.append(done.positions[done.sound])
-                totals.append(_rows(done.totals, done.sound))
+                result, sound = joined_to(result, done)
+                dropped += self._runner.dropped(done, sound)
+                positions.append(done.positions[sound])
+                totals.append(_rows(done.totals, sound))
+                del done
             counted = np.concatenate(positions)
             if not is_whole:
                 result = self._runner.finished(inputs, result, len(counted))
@@ -138,21 +141,18 @@ class Rounds:
             return function
         return self._runtime.compile(function, calls_model=False, static=static)
 
-    def _added(self, inputs: Inputs, done: Done, screen: bool = True) -> Done:
-        """With the partial result in place of the trained weights."""
-        chunk = Chunk(done.result[0], done.result[1], done.weights, done.positions)
-        partial, sound = self._fold.add(inputs, None, chunk, stacked=True, screen=screen)
-        return done._replace(result=partial, sound=sound)
+    def _added(self, inputs: Inputs, partial: Partial | None, done: Done) -> tuple[Any, Array]:
+        return self._runner.added(inputs, partial, _chunk(done), stacked=True)
 
-    def _added_on_host(self, inputs: Inputs, done: Done) -> Done:
-        with NUMPY.computing_on(()):
-            return self._runner.screened_if_needed(
-                functools.partial(self._added, inputs, self._runtime.to_numpy(done)),
-                lambda added: NUMPY.all_finite(nests.leaves_of(added.result)),
-            )
+    def _merged(self, partial: Partial | None, done: Done) -> tuple[Any, Array]:
+        return done.result if partial is None else self._fold.merge(partial, done.result), done.sound
 
     def _from_device(self, done: Done) -> Done:
         return Done(done.result, *self._runtime.to_numpy(done[1:]))
+
+
+def _chunk(done: Done) -> Chunk:
+    return Chunk(done.result[0], done.result[1], done.weights, done.positions)
 
 
 def _rows(nest: Any, mask: np.ndarray) -> Any:
