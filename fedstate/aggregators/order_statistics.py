@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from fractions import Fraction
 
 import attrs
@@ -20,6 +21,8 @@ def column_median(ops: Backend, columns: Array, present: Array) -> Array:
 
 @attrs.frozen
 class Median(WholeCohort):
+    of_columns = staticmethod(column_median)
+
     def combine(self, context: Context, cohort: Cohort) -> Result:
         ops, present = context.ops, cohort.present
         return Result(ops.map_columns(lambda x: column_median(ops, x, present), cohort.deltas))
@@ -34,13 +37,25 @@ class TrimmedMean(WholeCohort):
         return 3
 
     def combine(self, context: Context, cohort: Cohort) -> Result:
-        ops, present, n = context.ops, cohort.present, cohort.count(context.ops)
-        # In integers, since 0.29 * 100 is less than 29 in floats.
-        top, bottom = Fraction(self.fraction).limit_denominator(10_000).as_integer_ratio()
-        cut = n // bottom * top + n % bottom * top // bottom
-        cut = ops.minimum(ops.maximum(cut, 1), (n - 1) // 2)
-        delta = ops.map_columns(lambda x: ops.rank_mean(x, present, cut, n - cut), cohort.deltas)
-        return Result(delta, measurements={"trimmed": cut})
+        ops, present = context.ops, cohort.present
+        delta = ops.map_columns(lambda x: self.of_columns(ops, x, present), cohort.deltas)
+        return Result(delta, measurements={"trimmed": self._cut(ops, ops.count(present))})
+
+    def of_columns(self, ops: Backend, columns: Array, present: Array) -> Array:
+        cut = self._cut(ops, n := ops.count(present))
+        return ops.rank_mean(columns, present, cut, n - cut)
+
+    def _cut(self, ops: Backend, n: Array) -> Array:
+        top, bottom = _ratio(self.fraction)
+        return ops.minimum(
+            ops.maximum(n // bottom * top + n % bottom * top // bottom, 1), (n - 1) // 2
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _ratio(fraction: float) -> tuple[int, int]:
+    """As integers, since 0.29 * 100 is less than 29 in floats."""
+    return Fraction(fraction).limit_denominator(10_000).as_integer_ratio()
 
 
 def median() -> Aggregator:

@@ -221,7 +221,12 @@ class NumpyBackend(Backend):
         read = Reader(leaves, plan.specs)
 
         def work(tiles: Sequence[Tile]) -> bool:
-            return all(map(_is_finite, map(read, tiles)))
+            with np.errstate(all="ignore"):
+                # A sum of squares is the fastest pass, but it can overflow where no value does.
+                columns = map(read, tiles)
+                return all(
+                    (x.dtype.char in "fd" and np.isfinite(x @ x)) or _is_finite(x) for x in columns
+                )
 
         return np.bool_(all(threads.share(work, plan.tiles, threads.threads_for(plan.size))))
 

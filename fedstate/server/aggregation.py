@@ -19,6 +19,7 @@ from fedstate.server.fold import Inputs
 from fedstate.server.layout import Layout
 from fedstate.server.round import NOT_FINITE, why_skipped
 from fedstate.server.runner import Fed
+from fedstate.server.shortcut import of_small_cohort
 from fedstate.settings import instance
 from fedstate.state import leaves
 from fedstate.state.validation import Template, WeightMismatchError
@@ -80,8 +81,8 @@ def aggregate(
         return call.result(call.feeder.one_by_one(arrivals))
     template, weights = _first(values), _weights(len(values), weighting)
     lists = template.match_lists(values)
-    if lists and aggregator == _MEAN and (mean := _finite_mean(template.specs, lists, weights)):
-        return mean
+    if lists and (small := of_small_cohort(aggregator, template.specs, lists, weights)):
+        return small
     call = _Call(template, Layout.of(template, len(template.specs)), aggregator)
     arrays = lists or [_matched(template, *pair) for pair in enumerate(values)]
     return call.result(call.feeder.all_at_once([*zip(arrays, weights, itertools.count())]))
@@ -123,17 +124,6 @@ class _Call:
         if (reason := why_skipped(fed, self._rule)) or fed.outcome is None:
             raise ValueError(f"cannot aggregate: {reason}")
         return self._template.build(self._layout.replace(self._first, *fed.outcome[:2]))
-
-
-def _finite_mean(specs: tuple[Spec, ...], clients: list[list[Array]], weights: list[float]) -> Any:
-    """The mean where it needs nothing of a fold, whose set-up costs more than a small sum."""
-    total = sum(weights)
-    if not total or NUMPY.working_specs(specs) != specs:
-        return None
-    with NUMPY.computing_on(specs):
-        rows = NUMPY.deltas(clients, None, specs, stacked=False, is_finite=True)
-        mean = NUMPY.weighted_sum(rows, np.array(weights) / total)
-    return list(mean) if NUMPY.all_finite(mean) else None
 
 
 def _first(values: Sequence[Any]) -> Template:

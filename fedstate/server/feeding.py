@@ -21,8 +21,10 @@ from fedstate.state import leaves, nests
 
 # Leaves room to add up weights in float32.
 _LARGEST_WEIGHT = 1e30
-# Lists are cut into powers of two up to this, so that few sizes are ever compiled.
-_COMPILED_GROUP = 32
+# The most clients in a group. Lists are cut into powers of two, so that few sizes are compiled.
+_GROUP = 32
+# Streamed clients are copied and added together up to this size, since each addition has a cost.
+_STREAM_GROUP_VALUES = 1 << 16
 
 # One validated client's leaves, weight and position; or stacked leaves, with an array of each.
 Arrival: TypeAlias = tuple[list[Array], Any, Any]
@@ -59,7 +61,13 @@ class Feeder:
         first = [*itertools.islice(arrivals, 1)]
         ops, runner, inputs = self._prepared(first[0] if first else None)
         stream = itertools.chain((first.pop() for _ in range(len(first))), arrivals)
-        chunks = (self._kept(ops, self._chunk(ops, [one]), runner.fold.holds) for one in stream)
+        size = _STREAM_GROUP_VALUES // sum((spec.size for spec in self._layout.specs), 1)
+        if not ops.compiles and (size := min(size, _GROUP)) > 1:
+            copies = (([np.array(_on(ops, x)) for x in one[0]], *one[1:]) for one in stream)
+            groups = iter(lambda: [*itertools.islice(copies, size)], [])
+            chunks = (self._chunk(ops, group) for group in groups)
+        else:
+            chunks = (self._kept(ops, self._chunk(ops, [one]), runner.fold.holds) for one in stream)
         return runner.streamed(inputs, chunks, stacked=False)
 
     def _prepared(self, first: Arrival | None) -> tuple[Backend, Runner, Inputs]:
@@ -115,7 +123,7 @@ def _compiled_runner(ops: Backend, layout: Layout, *rules: Any) -> Runner:
 
 def _groups(ops: Backend, arrivals: Sequence[Arrival]) -> Iterator[Sequence[Arrival]]:
     while left := len(arrivals):
-        size = min(1 << (left.bit_length() - 1), _COMPILED_GROUP) if ops.compiles else left
+        size = min(1 << (left.bit_length() - 1), _GROUP) if ops.compiles else left
         yield arrivals[:size]
         arrivals = arrivals[size:]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -17,13 +17,19 @@ from fedstate.simulation.schedule import Lanes, batch_sizes
 from fedstate.simulation.scores import joined
 from fedstate.simulation.training import Loops, Totals, Work
 from fedstate.simulation.traits import Traits, squeezes_output
-from fedstate.state import nests
+from fedstate.state import leaves, nests
 
 _CHUNK_BYTES = 8 << 20
 _CHUNK_ROWS = 2048
-_CHUNK_LANES = 64
+_CHUNK_LANES = 256
 
-Piece = tuple[int, Examples]
+
+class _Pack(NamedTuple):
+    """For each lane of a chunk its client and its number of rows, and all those rows in parts."""
+
+    owners: list[int]
+    sizes: list[int]
+    parts: list[Examples]
 
 
 def as_federated(data: Any) -> FederatedData:
@@ -49,16 +55,15 @@ class Evaluator:
         capacity = max(min(_CHUNK_BYTES // row_bytes, _CHUNK_ROWS) // batch_size, 1) * batch_size
         evaluate = self._function(data, batch_size)
 
-        def run(pieces: list[Piece]) -> tuple[list[int], Totals]:
-            owners, parts = zip(*pieces, strict=True)
-            lanes, rows = Lanes.empty(_CHUNK_LANES), np.array([part.rows for part in parts])
+        def run(pack: _Pack) -> tuple[list[int], Totals]:
+            lanes, rows = Lanes.empty(_CHUNK_LANES), np.array(pack.sizes)
             lanes.start[: len(rows)], lanes.rows[: len(rows)] = np.cumsum(rows) - rows, rows
             lanes.steps[: len(rows)] = -(-rows // batch_size)
-            work = Work(
-                self._runtime.staged(parts, capacity), np.arange(capacity, dtype="i4"), lanes
+            staged = self._runtime.staged(pack.parts, capacity)
+            totals = evaluate(
+                trainable, fixed, Work(staged, np.arange(capacity, dtype="i4"), lanes)
             )
-            totals = self._runtime.to_numpy(evaluate(trainable, fixed, work))
-            return list(owners), nests.map_leaves(lambda array: array[: len(rows)], totals)
+            return pack.owners, nests.map_leaves(lambda x: leaves.to_numpy(x)[: len(rows)], totals)
 
         owners, parts = zip(*self._runtime.in_order(run, _packed(data, capacity)), strict=True)
         firsts = np.unique(np.concatenate(owners), return_index=True)[1]
@@ -85,16 +90,25 @@ class Evaluator:
         return self._compiled[sizes]
 
 
-def _packed(data: FederatedData, capacity: int) -> Iterator[list[Piece]]:
-    chunk: list[Piece] = []
-    used = 0
-    for client in np.flatnonzero(data.sizes).tolist():
-        rows = data.load(client)
-        for start in range(0, data.sizes[client], capacity):
-            piece = rows.take(slice(start, start + capacity))
-            if used + piece.rows > capacity or len(chunk) == _CHUNK_LANES:
-                yield chunk
-                chunk, used = [], 0
-            chunk.append((client, piece))
-            used += piece.rows
-    yield chunk
+def _packed(data: FederatedData, capacity: int) -> Iterator[_Pack]:
+    """Rows that are in memory lie client after client, so a pack of them is one slice."""
+    pack, first, used = _Pack([], [], []), 0, 0
+
+    def closed() -> _Pack:
+        if data.resident is not None:
+            pack.parts.append(data.resident.take(slice(first, first + used)))
+        return pack
+
+    for client, size in enumerate(data.sizes.tolist()):
+        rows = data.load(client) if data.resident is None and size else None
+        for start in range(0, size, capacity):
+            count = min(capacity, size - start)
+            if used + count > capacity or len(pack.owners) == _CHUNK_LANES:
+                yield closed()
+                pack, first, used = _Pack([], [], []), first + used, 0
+            pack.owners.append(client)
+            pack.sizes.append(count)
+            if rows is not None:
+                pack.parts.append(rows.take(slice(start, start + count)))
+            used += count
+    yield closed()

@@ -11,7 +11,7 @@ import numpy as np
 from fedstate.backends import threads
 from fedstate.backends.cluster import Cluster
 from fedstate.settings import checked, whole
-from fedstate.simulation.learner import Convolutions, Learner
+from fedstate.simulation.learner import Learner
 from fedstate.simulation.schedule import Schedule
 from fedstate.simulation.traits import Traits
 
@@ -24,8 +24,8 @@ _ASSUMED_MEMORY = 4 << 30
 _CPU_VECTORIZED_BYTES = 16 << 10
 # Below this many bytes of weights times steps in a round, threads cost more than they save.
 _THREADED_WORK = 16 << 20
-# On a CPU, products win while a step's patches have at most this many values for each weight.
-_CPU_PATCHES = 1
+# On a CPU, products win up to so many values in a step's patches: for each weight, or in all.
+_CPU_PATCHES = {"tensorflow": (1, 1 << 18), "jax": (16, 1 << 20)}
 # On an accelerator, more values in one client's patches take longer to copy than its step does.
 _FILLING_PATCHES = 1 << 24
 
@@ -98,22 +98,9 @@ def make_plan(
         _, value, reasons[name] = next(rule for rule in (given, *rules) if rule[0])
         return value
 
-    sizes = learner.convolutions or Convolutions(0, 0)
-    patches = sizes.patches * schedule.batch_size
-    can_vectorize = wanted.vectorize is not False and cohort > 1 and (is_jax or traits.is_plain_cnn)
-    convolutions = choose(
-        "convolutions",
-        (not traits.convolves, "stock", "the model has none"),
-        (not learner.convolutions, "stock", "not all of them have a form as a product"),
-        (wanted.compile not in (None, "xla"), "stock", "products pay only under XLA"),
-        (wanted.vectorize and on_cpu, "products", "side by side they are one batched product"),
-        (on_cpu and patches <= _CPU_PATCHES * sizes.kernels, "products", "the images are small"),
-        (on_cpu, "stock", "copying the patches would cost more than it saves"),
-        (patches > _FILLING_PATCHES, "stock", "one client's step fills the device"),
-        (can_vectorize, "products", "side by side they are one batched product"),
-        (True, "stock", "the clients train one after another"),
-    )
-    products = convolutions == "products"
+    patches = schedule.batch_size * (learner.convolutions.patches if learner.convolutions else 0)
+    products_pay, why_products = _products_pay(learner, patches, on_cpu)
+    products = products_pay if wanted.convolutions is None else wanted.convolutions == "products"
     compile_ = choose(
         "compile",
         (is_jax, "xla", "JAX compiles with XLA"),
@@ -133,12 +120,6 @@ def make_plan(
     )
     has_one_shape = is_even or short_batches == "masked"
     all_products = traits.is_dense or (products and traits.is_plain_cnn)
-    if (
-        products
-        and wanted.convolutions is None
-        and not (compile_ == "xla" and (on_cpu or has_one_shape))
-    ):
-        convolutions, reasons["convolutions"] = "stock", "products would not pay in this plan"
     vectorize = choose(
         "vectorize",
         (compile_ != "xla" or not learner.is_pure, False, "it pays only under XLA"),
@@ -148,6 +129,15 @@ def make_plan(
         (on_cpu and model_bytes > _CPU_VECTORIZED_BYTES, False, "one client stays in the cache"),
         (not (is_jax or all_products), False, "TensorFlow vectorises only matrix products"),
         (True, True, "one client's step cannot fill the device"),
+    )
+    convolutions = choose(
+        "convolutions",
+        (not traits.convolves, "stock", "the model has none"),
+        (not learner.convolutions, "stock", why_products),
+        (compile_ != "xla", "stock", "products pay only under XLA" if products else why_products),
+        (on_cpu and vectorize, "products", "side by side they are one batched product"),
+        (not on_cpu and not vectorize, "stock", "the clients train one after another"),
+        (True, "products" if products else "stock", why_products),
     )
     workers = choose(
         "workers",
@@ -168,7 +158,9 @@ def make_plan(
         fitting, limit = _CPU_CHUNK_BYTES // model_bytes, "64 MB of trained weights"
     else:
         # Weights, gradients, optimizer slots and deltas; activations and their gradients.
-        activations = learner.bytes_per_row * schedule.batch_size + products * 4 * patches
+        activations = (
+            learner.bytes_per_row * schedule.batch_size + (convolutions == "products") * 4 * patches
+        )
         needs = 6 * model_bytes + vectorize * 3 * activations
         memory = ops.free_memory(device) or _ASSUMED_MEMORY
         # In powers of two, so that what else is on the device seldom changes the plan.
@@ -209,3 +201,17 @@ def make_plan(
         device=f"{cluster.size} devices, from {device}" if cluster else str(device),
         reasons=reasons,
     )
+
+
+def _products_pay(learner: Learner, patches: int, on_cpu: bool) -> tuple[bool, str]:
+    """Whether convolutions are faster as products, with `patches` values in a step's; and why."""
+    if learner.convolutions is None:
+        return False, "not all of them have a form as a product"
+    if on_cpu:
+        for_each_weight, in_all = _CPU_PATCHES[learner.ops.name]
+        if patches <= max(for_each_weight * learner.convolutions.kernels, in_all):
+            return True, "the images are small beside the kernels"
+        return False, "copying the patches would cost more than it saves"
+    if patches <= _FILLING_PATCHES:
+        return True, "side by side they are one batched product"
+    return False, "one client's step fills the device"

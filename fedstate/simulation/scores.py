@@ -29,7 +29,7 @@ class Scorer:
 
         # On an accelerator, these few numbers would wait for the round that is training.
         self._device = next(iter(ops.devices("cpu")), runtime.device)
-        self._results = ops.compile(results, xla=False)
+        self._results = ops.compile(results, xla=runtime.plan.compile == "xla")
 
     def __call__(self, totals: Totals) -> tuple[Scores, list[Scores]]:
         """The scores of all clients together and of each, from their stacked NumPy totals."""

@@ -83,7 +83,7 @@ def test_a_round_equals_fit_by_default_and_on_an_accelerators_plan(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "layer"),
     [
-        ((32, 32, 3), lambda: layers.Conv2D(8, 3)),
+        ((96, 96, 3), lambda: layers.Conv2D(8, 3)),
         ((3, 3, 4), lambda: layers.Conv2D(64, 3, groups=2)),
         ((3, 3, 4), lambda: layers.DepthwiseConv2D(3)),
     ],
