@@ -8,9 +8,8 @@ is the same within rounding.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -79,7 +78,7 @@ def _convolve(layer: Any, inputs: Array) -> Array:
 
     axes = _axes(layer, inputs.shape)
     kernel = k.reshape(value(layer.kernel)[tuple(axis.taps for axis in axes)], (-1, layer.filters))
-    patches = k.concatenate(_windows(inputs, axes, 0), -1)
+    patches = _windows(inputs, axes, 0, lambda parts: k.concatenate(parts, -1))
     outputs = k.matmul(k.reshape(patches, (-1, patches.shape[-1])), kernel)
     outputs = outputs + value(layer.bias) if layer.use_bias else outputs
     outputs = k.reshape(outputs, (-1, *patches.shape[1:-1], layer.filters))
@@ -91,7 +90,8 @@ def _max_pool(layer: Any, inputs: Array) -> Array:
         # Of equal values the first gets the whole gradient, as in the stock layer.
         return k.where((second > first) | k.isnan(second), second, first)
 
-    return functools.reduce(larger, _windows(inputs, _axes(layer, inputs.shape), -math.inf))
+    largest = functools.partial(functools.reduce, larger)
+    return _windows(inputs, _axes(layer, inputs.shape), -math.inf, largest)
 
 
 def _axes(layer: Any, shape: Sequence[int]) -> list[_Axis]:
@@ -102,8 +102,12 @@ def _axes(layer: Any, shape: Sequence[int]) -> list[_Axis]:
     return [_Axis.of(*setting, layer.padding) for setting in settings]
 
 
-def _windows(inputs: Array, axes: Sequence[_Axis], outside: float) -> list[Array]:
-    """What each used tap sees, in the kernel's order."""
+def _windows(
+    inputs: Array, axes: Sequence[_Axis], outside: float, join: Callable[[list[Array]], Array]
+) -> Array:
+    """Joins what the taps see, one axis at a time; the last first, which is the kernel's order."""
     widths = [(0, 0), *(axis.padding for axis in axes), (0, 0)]
-    padded = k.pad(inputs, widths, constant_values=outside) if any(map(any, widths)) else inputs
-    return [padded[(slice(None), *seen)] for seen in itertools.product(*(a.seen for a in axes))]
+    array = k.pad(inputs, widths, constant_values=outside) if any(map(any, widths)) else inputs
+    for index, axis in reversed([*enumerate(axes, 1)]):
+        array = join([array[(slice(None),) * index + (seen,)] for seen in axis.seen])
+    return array
