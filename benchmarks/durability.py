@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import pathlib
@@ -63,10 +64,25 @@ def long_run() -> None:
                 state, _ = sim.run(state, state.round_num + 30, **options)
 
             times[watched].append(1e3 * seconds(advance) / 30)
+        saving: dict[str, list[float]] = {"overlapped": [], "in turn": []}
+        for stretch, mode in enumerate([*saving] * 8):
+            waits = (lambda *_: False) if mode == "in turn" else None
+            run = functools.partial(
+                sim.run,
+                state,
+                state.round_num + 30,
+                on_round=waits,
+                checkpoint_dir=f"{folder}/{stretch}",
+            )
+            saving[mode].append(1e3 * seconds(run) / 30)
     rows = [
         ["Memory after 20 rounds, MB", early],
         [f"Memory after {state.round_num:,} rounds, MB", process.memory_info().rss / 1e6],
         ["Round, ms", statistics.median(times[False])],
         ["Round with progress bar and logs, ms", statistics.median(times[True])],
+        *(
+            [f"Round with a checkpoint, {mode}, ms", statistics.median(x)]
+            for mode, x in saving.items()
+        ),
     ]
     print_table(["mlp", "Result"], rows)

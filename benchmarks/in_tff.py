@@ -8,9 +8,10 @@ import tensorflow_federated as tff
 
 import fedstate as fs
 import fedstate.tff
+from benchmarks.aggregation import RULES
 from benchmarks.simulators import with_tff  # noqa: F401  It ends TFF's worker at exit.
 from benchmarks.timing import median_ms, print_table
-from benchmarks.workloads import random_updates
+from benchmarks.workloads import DENSE_MODELS, dense_shapes, random_updates
 
 MLP: list[tuple[int, ...]] = [(784, 200), (200,), (200, 200), (200,), (200, 10), (10,)]
 
@@ -20,7 +21,7 @@ def time_ms(factory: Any, shapes: list[tuple[int, ...]], clients: int) -> float:
     process = factory.create(fedstate.tff.type_of(values[0]), tff.TensorType(np.float32))
     call = functools.partial(process.next, process.initialize(), values, [1.0] * clients)
     call()
-    return median_ms(call, 2)
+    return median_ms(call, 1)
 
 
 rules = map(fedstate.tff.aggregation_factory, (fs.aggregators.mean(), fs.aggregators.median()))
@@ -30,4 +31,12 @@ cases += [("10,000 values", [(100, 100)], clients) for clients in (10, 100, 400,
 print_table(
     ["Model", "Clients", "MeanFactory, ms", "Our mean, ms", "Our median, ms"],
     [[name, n, *(time_ms(f, shapes, n) for f in factories)] for name, shapes, n in cases],
+)
+
+shapes = [dense_shapes(*model) for model in DENSE_MODELS.values()]
+every = {"MeanFactory": factories[0]}
+every |= {name: fedstate.tff.aggregation_factory(rule) for name, rule in RULES.items()}
+print_table(
+    ["16 clients, in ms", *DENSE_MODELS],
+    [[name, *(time_ms(f, each, 16) for each in shapes)] for name, f in every.items()],
 )

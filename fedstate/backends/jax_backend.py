@@ -39,6 +39,8 @@ class JaxBackend(CompiledBackend):
         return np.dtype(jax.dtypes.canonicalize_dtype(super().working_dtype(dtype)))
 
     def place_like(self, value: Any, model: Array) -> Array:
+        if not self.is_traced(model) and _is_held_by(value, model.sharding.device_set):
+            return value
         with self.computing_on([self.spec(model)]):
             if self.is_traced(model) or not model.committed or model.shape != value.shape:
                 return jnp.asarray(value)
@@ -94,7 +96,7 @@ class JaxBackend(CompiledBackend):
                 f"JAX cannot hold {value.dtype} values unless jax_enable_x64 is set, "
                 "and would narrow them"
             )
-        return jax.device_put(value, device)
+        return value if _is_held_by(value, {device}) else jax.device_put(value, device)
 
     def free_memory(self, device: Any) -> int | None:
         stats = device.memory_stats() or {}
@@ -135,6 +137,12 @@ class JaxBackend(CompiledBackend):
         self, function: Callable[[list[Array]], tuple[Array, T]], weights: list[Array]
     ) -> tuple[list[Array], T]:
         return jax.grad(function, has_aux=True)(weights)
+
+
+def _is_held_by(value: Any, devices: set[Any]) -> bool:
+    """Whether `value` is an array that stays on this one device, and so needs no placing."""
+    is_array = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return is_array and value.committed and len(devices) == 1 and value.devices() == devices
 
 
 BACKEND = JaxBackend()

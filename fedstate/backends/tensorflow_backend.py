@@ -11,6 +11,7 @@ import numpy as np
 import optree
 import tensorflow as tf
 
+from fedstate.backends import tensorflow_products
 from fedstate.backends.base import Array, T
 from fedstate.backends.compiled import CompiledBackend, Trace
 
@@ -36,7 +37,7 @@ class TensorFlowBackend(CompiledBackend):
         self.take = lambda array, indices, axis=0: tf.gather(array, indices, axis=axis)
         self.reshape, self.transpose, self.broadcast_to = tf.reshape, tf.transpose, tf.broadcast_to
         self.concatenate, self.stack = tf.concat, tf.stack
-        self.matmul = _full_precision_matmul
+        self.matmul = tensorflow_products.matmul
 
     def cast(self, value: Any, dtype: np.dtype) -> Array:
         if tf.is_tensor(value):
@@ -205,31 +206,6 @@ class _Compiled:
 def dense_gradients(tape: tf.GradientTape, loss: Array, weights: list[Array]) -> list[Array]:
     gradients = tape.gradient(loss, weights, unconnected_gradients="zero") if weights else []
     return [tf.convert_to_tensor(gradient) for gradient in gradients]
-
-
-def _full_precision_matmul(a: Array, b: Array) -> Array:
-    """Accelerators round float32 factors to 8 or 11 bits, and only a global switch turns that off.
-
-    So each factor is cut into three parts of 8 bits, whose six largest products are added.
-    """
-    rounds = tf.config.experimental.tensor_float_32_execution_enabled() and _has_accelerator()
-    if not rounds or a.dtype != tf.float32:
-        return tf.matmul(a, b)
-    left, right = _thirds(a), _thirds(b)
-    return sum(tf.matmul(left[i], right[rank - i]) for rank in (2, 1, 0) for i in range(rank + 1))
-
-
-def _thirds(array: Array) -> list[Array]:
-    parts = []
-    for _ in range(2):
-        upper_bits = tf.bitwise.bitwise_and(tf.bitcast(array, tf.int32), -(1 << 16))
-        parts.append(tf.bitcast(upper_bits, tf.float32))
-        array -= parts[-1]
-    return [*parts, array]
-
-
-def _has_accelerator() -> bool:
-    return any(device.device_type in ("GPU", "TPU") for device in tf.config.list_logical_devices())
 
 
 BACKEND = TensorFlowBackend()

@@ -15,7 +15,8 @@ from fedstate.simulation import examples
 from fedstate.simulation.data import FederatedData
 from fedstate.simulation.devices import find_devices
 from fedstate.simulation.frameworks import backend_for, make_learner
-from fedstate.simulation.learner import Batch, Objective, for_device
+from fedstate.simulation.learner import Batch, Objective
+from fedstate.simulation.narrowing import for_device
 from fedstate.simulation.patching import replaced
 from fedstate.simulation.plan import Plan
 from fedstate.simulation.simulation import Simulation

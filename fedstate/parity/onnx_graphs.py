@@ -13,7 +13,7 @@ from fedstate.parity.elsewhere import call_on, summary
 from fedstate.settings import import_extra
 from fedstate.simulation import examples
 from fedstate.simulation.frameworks import backend_for, is_keras_3
-from fedstate.simulation.learner import for_device
+from fedstate.simulation.narrowing import for_device
 from fedstate.state import nests
 
 _OPSET = 18

@@ -11,6 +11,7 @@ import attrs
 import xxhash
 
 from fedstate.server.server import Server
+from fedstate.simulation.data import FederatedData
 from fedstate.simulation.learner import Learner, unwrapped
 from fedstate.state import nests
 
@@ -35,29 +36,31 @@ def of_server(server: Server) -> dict[str, Any]:
     }
 
 
-def contents(examples: Any) -> str:
-    """A digest of the arrays in a nest."""
-    digest = xxhash.xxh3_128()
-    for array in nests.leaves_of(examples):
-        is_objects = array.dtype.hasobject
-        digest.update(repr(array.tolist()).encode() if is_objects else array.ravel().view("u1"))
-    return digest.hexdigest()
+def of_data(data: FederatedData) -> dict[str, Any]:
+    """Clients that are read when they are sampled are known by their sizes alone."""
+    parts: dict[str, Any] = {"split of the data": data.sizes.tobytes()}
+    if data.resident is not None:
+        digest = xxhash.xxh3_128()
+        for x in nests.leaves_of(data.resident):
+            digest.update(repr(x.tolist()).encode() if x.dtype.hasobject else x.ravel().view("u1"))
+        parts["data"] = digest.hexdigest()
+    return parts
 
 
-def architecture(learner: Learner) -> Any:
+def of_learner(learner: Learner) -> dict[str, Any]:
     """The layers without their names, which Keras numbers anew for every model that it builds."""
     layers = [
         (type(layer).__name__, getattr(layer, "activation", None), getattr(layer, "rate", None))
         for layer in learner.layers
         if type(layer).__name__ != "InputLayer"
     ]
-    return layers, list(map(str, learner.template.specs))
-
-
-def losses(learner: Learner) -> Any:
-    found = nests.leaves_of(learner.objective.loss)
-    options = [(unwrapped(x)[1].get("from_logits"), x) for x in found]
-    return options, nests.leaves_of(learner.objective.loss_weights)
+    losses = [
+        (unwrapped(x)[1].get("from_logits"), x) for x in nests.leaves_of(learner.objective.loss)
+    ]
+    return {
+        "model": (layers, list(map(str, learner.template.specs))),
+        "loss": (losses, nests.leaves_of(learner.objective.loss_weights)),
+    }
 
 
 def _stable(value: Any) -> Any:

@@ -11,7 +11,9 @@ import attrs
 import numpy as np
 
 from fedstate.aggregators import accounting
+from fedstate.aggregators.privacy import PrivateMean
 from fedstate.server.report import Report
+from fedstate.settings import real
 from fedstate.simulation import watchers
 from fedstate.simulation.jobs import Jobs
 from fedstate.simulation.journal import Journal
@@ -114,6 +116,15 @@ class Run(NamedTuple):
         public = {k: v for k, v in row.items() if not (self.is_private and k in secret)}
         journal.record(state, row, public)
         return row, public
+
+
+def budget_of(rule: PrivateMean | None, epsilon: Any, delta: Any) -> tuple[float, float] | None:
+    if delta is None and epsilon is None:
+        return None
+    if rule is None or delta is None:
+        raise ValueError("max_epsilon needs delta, and both need a server with private_mean")
+    delta = real("delta", delta, 0, 1, "()")
+    return None if epsilon is None else (real("max_epsilon", epsilon), delta)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ import numpy as np
 
 from fedstate import backends
 from fedstate.aggregators.accounting import affordable_rounds
-from fedstate.aggregators.privacy import PrivateMean
 from fedstate.checkpoint.files import Path
 from fedstate.checkpoint.folder import Folder
 from fedstate.optimizers import Rate
@@ -23,7 +22,7 @@ from fedstate.server.layout import Layout
 from fedstate.server.report import Report
 from fedstate.server.round import Round
 from fedstate.server.server import Server
-from fedstate.settings import instance, real, whole
+from fedstate.settings import instance, whole
 from fedstate.simulation import identity
 from fedstate.simulation.client import Client
 from fedstate.simulation.data import FederatedData
@@ -34,9 +33,10 @@ from fedstate.simulation.history import History
 from fedstate.simulation.jobs import Jobs, Planner
 from fedstate.simulation.journal import Journal
 from fedstate.simulation.learner import Learner, Objective
-from fedstate.simulation.plan import Plan, make_plan
+from fedstate.simulation.plan import Plan
+from fedstate.simulation.planning import make_plan
 from fedstate.simulation.rounds import Rounds, Start
-from fedstate.simulation.running import Advanced, Run
+from fedstate.simulation.running import Advanced, Run, budget_of
 from fedstate.simulation.runtime import Runtime
 from fedstate.simulation.sampling import ClientWeights, Sampler
 from fedstate.simulation.schedule import Moment, Schedule
@@ -72,7 +72,6 @@ class Simulation:
 
     Attributes:
         plan: What runs where, and why.
-        server: The one that was given.
         interrupted: The state and history of the last `run`, if an exception ended it.
     """
 
@@ -96,7 +95,7 @@ class Simulation:
     ) -> None:
         self._data = instance("data", data, FederatedData, "fs.FederatedData.from_clients(...)")
         self._client = instance("client", client, Client, "fs.Client()")
-        self.server: Server = instance("server", server, Server, "fs.Server(optimizer=...)")
+        self._server: Server = instance("server", server, Server, "fs.Server(optimizer=...)")
         self._seed = whole("seed", seed)
         self.interrupted: tuple[ServerState, History] | None = None
         self._sampler = Sampler(data, server.aggregator, clients_per_round, client_weights)
@@ -127,6 +126,11 @@ class Simulation:
         self._rounds = Rounds(runtime, fold, client, data, loops)
         self._scorer, self._evaluator = Scorer(runtime), Evaluator(runtime, traits)
 
+    @property
+    def server(self) -> Server:
+        """The one that was given, for its `epsilon` and `reset_optimizer`."""
+        return self._server
+
     def initialize(self, weights: ModelWeights | None = None) -> ServerState:
         """The state before the first round, with the model's weights unless others are given."""
         if weights is None:
@@ -134,7 +138,7 @@ class Simulation:
             # Each process has drawn its own random weights.
             own, structure = nests.flatten(ModelWeights.from_model(self._runtime.learner.model))
             weights = cast(ModelWeights, structure.unflatten(self._runtime.agree(own)))
-        return self._on_device(self.server.initialize(weights))
+        return self._on_device(self._server.initialize(weights))
 
     def next(
         self, state: ServerState, clients: Iterable[Any] | None = None
@@ -162,7 +166,7 @@ class Simulation:
         other = copy.copy(self)
         other._seed = self._seed if seed is None else whole("seed", seed)
         other._client = with_rate(self._client, client_learning_rate)
-        other.server = with_rate(self.server, server_learning_rate)
+        other._server = with_rate(self._server, server_learning_rate)
         other.interrupted = None
         return other
 
@@ -200,8 +204,8 @@ class Simulation:
             delta: Under `private_mean`, gives the history a column `epsilon` for this delta.
             max_epsilon: Ends the run before the round that would take epsilon beyond this.
         """
-        private, runtime = self.server.aggregator.private_rule, self._runtime
-        budget = _budget(private, max_epsilon, delta)
+        private = self._server.aggregator.private_rule
+        budget = budget_of(private, max_epsilon, delta)
         evaluate, writes = None, self._runtime.is_first_process
         if eval_data is not None:
             eval_data = as_federated(eval_data)
@@ -221,10 +225,7 @@ class Simulation:
             log_dir if writes else None,
             progress if writes else False,
             delta,
-            # Keras 2 scores through variables, and processes must wait for a private save.
-            overlaps=on_round is None
-            and runtime.learner.is_pure
-            and not (private and runtime.cluster),
+            overlaps=on_round is None and self._gains_by_overlap(saves=checkpoint_dir is not None),
             is_private=private is not None,
             evaluation_is_private=eval_data is self._data,
         )
@@ -282,7 +283,7 @@ class Simulation:
 
     def _advance(self, state: ServerState, jobs: Jobs) -> Advanced:
         """A round from a state that is on the device."""
-        runtime, server = self._runtime, self.server
+        runtime, server = self._runtime, self._server
         this = Round(state, server.aggregator, server.optimizer, self._layout)
         inputs, ids = this.inputs, [self._data.client_ids[index] for index in jobs.draw.clients]
         if inputs.keys is not None:
@@ -304,26 +305,32 @@ class Simulation:
 
         return state, reported
 
+    def _gains_by_overlap(self, saves: bool) -> bool:
+        """On a CPU only a disk is worth waiting for in another thread."""
+        runtime = self._runtime
+        # Keras 2 scores through variables, and processes must wait for a private round's save.
+        is_private = self._server.aggregator.private_rule is not None
+        is_safe = runtime.learner.is_pure and not (is_private and runtime.cluster)
+        return is_safe and (saves or runtime.learner.ops.device_kind(runtime.device) != "cpu")
+
     def _on_device(self, state: ServerState) -> ServerState:
         template, learner = model_template(state), self._runtime.learner
         arrays = learner.template.match(in_order(state.model), "the state does not fit the model")
         return attrs.evolve(state, model=template.structure.unflatten(self._runtime.place(arrays)))
 
     def _identity(self) -> dict[str, str]:
-        learner = self._runtime.learner
         parts = {
-            "model": identity.architecture(learner),
-            "loss": identity.losses(learner),
-            "transform_updates": self._transform,
+            **identity.of_learner(self._runtime.learner),
+            **identity.of_server(self._server),
             "seed": self._seed,
             "client setting": (self._client, self._sampler.size),
+            "transform_updates": self._transform,
         }
-        if not self.server.aggregator.private_rule:
-            parts["split of the data"] = self._data.sizes.tobytes()
+        # Nothing of the clients is written in a private run, not even a digest.
+        if not self._server.aggregator.private_rule:
+            parts |= identity.of_data(self._data)
             parts["client_weights"] = self._sampler.described_weights()
-            if self._data.resident is not None:
-                parts["data"] = identity.contents(self._data.resident)
-        return identity.digests(parts | identity.of_server(self.server))
+        return identity.digests(parts)
 
 
 def _layout(learner: Learner) -> Layout:
@@ -331,15 +338,6 @@ def _layout(learner: Learner) -> Layout:
     layout, first = Layout.of_model(learner.template), len(learner.variables.trainable)
     changing = {first + index for index in learner.changing}
     return layout._replace(statistics=tuple(i for i in layout.statistics if i in changing))
-
-
-def _budget(rule: PrivateMean | None, epsilon: Any, delta: Any) -> tuple[float, float] | None:
-    if delta is None and epsilon is None:
-        return None
-    if rule is None or delta is None:
-        raise ValueError("max_epsilon needs delta, and both need a server with private_mean")
-    delta = real("delta", delta, 0, 1, "()")
-    return None if epsilon is None else (real("max_epsilon", epsilon), delta)
 
 
 def _refuse_batch_norm(learner: Learner) -> None:

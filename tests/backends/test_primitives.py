@@ -103,13 +103,13 @@ def test_a_rule_may_change_and_keep_the_list_that_a_primitive_gave_it():
 
 def test_tensorflow_multiplies_in_full_precision_on_hardware_that_rounds(monkeypatch):
     tf = pytest.importorskip("tensorflow")
-    from fedstate.backends import tensorflow_backend
+    from fedstate.backends import tensorflow_products
 
     matmul, rounded = tf.matmul, lambda x: tf.cast(tf.cast(x, tf.bfloat16), tf.float32)
     monkeypatch.setattr(tf, "matmul", lambda a, b: matmul(rounded(a), rounded(b)))
-    monkeypatch.setattr(tensorflow_backend, "_has_accelerator", lambda: True)
+    monkeypatch.setattr(tensorflow_products, "_has_accelerator", lambda: True)
     x = np.random.default_rng(0).normal(size=(5, 50)).astype("f4")
-    assert_close(tensorflow_backend.BACKEND.gram(tf.constant(x)), x.astype(float) @ x.T)
+    assert_close(fs.backends.named("tensorflow").gram(tf.constant(x)), x.astype(float) @ x.T)
 
 
 def test_tensorflow_reports_a_devices_limit_less_what_is_in_use(monkeypatch):
