@@ -254,6 +254,21 @@ def test_normalization_follows_the_state_and_not_the_models_own_weights():
 
 
 def test_a_layer_that_assigns_its_kernel_trains_from_the_assigned_value():
+    class Halving(layers.Dense):
+        def call(self, inputs, training=False):
+            if training:
+                self.kernel.assign(self.kernel / 2)
+            return super().call(inputs)
+
+    model, (x, _) = sequential((4,), Halving(3, use_bias=False)), clients([10])[0]
+    sim = simulation(model, {0: (x, x[:, :3])}, "mse")
+    kernel = model.get_weights()[0] / 2
+    expected = kernel - 0.1 * 2 * x.T @ (x @ kernel - x[:, :3]) / 30
+    assert_close(sim.next(sim.initialize())[0].model.trainable, [expected])
+
+
+@needs_keras_3
+def test_spectral_normalization():
     """The oracle is one power iteration and one step, in NumPy."""
     dense = layers.Dense(
         3, use_bias=False, kernel_initializer=keras.initializers.RandomNormal(0, 3)
