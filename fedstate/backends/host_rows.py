@@ -21,7 +21,7 @@ _ROW_PADDING = 16
 
 
 # One client's leaves and None, or else leaves that have a client axis and some of their rows.
-Block = tuple[Sequence[np.ndarray], np.ndarray | None]
+Block = tuple[Sequence[np.ndarray], Any]
 
 
 @attrs.define(eq=False)
@@ -90,13 +90,12 @@ class HostRows(Sequence[np.ndarray]):
     def select(self, mask: np.ndarray) -> HostRows:
         if not self.specs or np.count_nonzero(mask) == len(mask):
             return self
-        blocks: list[Block] = []
-        start = 0
-        for leaves, rows in self.blocks:
-            stop = start + (1 if rows is None else len(rows))
-            if mask[start:stop].any():
-                blocks.append((leaves, None if rows is None else rows[mask[start:stop]]))
-            start = stop
+        if self.is_stacked:
+            ends = np.cumsum([len(rows) for _, rows in self.blocks])
+            pairs = zip(self.blocks, np.split(mask, ends[:-1]), strict=True)
+            blocks: list[Block] = [(x, rows[part]) for (x, rows), part in pairs if part.any()]
+        else:
+            blocks = [self.blocks[client] for client in np.flatnonzero(mask).tolist()]
         scales = None if self.scales is None else self.scales[mask]
         return attrs.evolve(self, blocks=blocks, clients=int(mask.sum()), scales=scales)
 
