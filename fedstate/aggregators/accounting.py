@@ -89,7 +89,12 @@ def affordable_rounds(
         row = [rule.noise_multiplier, rate, 0, more]
         return epsilon(np.vstack([ledger_of(state), row]), budget[1])
 
-    return 0 if unrecorded(state) else bisect.bisect(range(1, most + 1), budget[0], key=cost)
+    if missing := unrecorded(state):
+        raise ValueError(
+            f"no max_epsilon can hold: {missing} of the state's rounds were not private. If they "
+            "used only public data, start from sim.initialize(state.model)."
+        )
+    return bisect.bisect(range(1, most + 1), budget[0], key=cost)
 
 
 def noise_multiplier_for(

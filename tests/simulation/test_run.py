@@ -241,6 +241,8 @@ def test_a_run_never_goes_beyond_its_privacy_budget(private, sim, tmp_path):
         assert history["epsilon"][-1] == PRIVATE.epsilon(state, 1e-5) <= 3 and len(history) > 1
         assert PRIVATE.epsilon(private.next(state)[0], 1e-5) > 3 and "val_loss" in history[-1]
     assert private.run(private.initialize(), 1, **options)[0].round_num == 1
+    with pytest.raises(ValueError, match="1 of the state's rounds were not private"):
+        private.run(sim.next(sim.initialize())[0], 5, **options)
     for runner, given in ((sim, options), (private, {"max_epsilon": 3})):
         with pytest.raises(ValueError, match="max_epsilon needs delta"):
             runner.run(runner.initialize(), 1, **given)
