@@ -21,7 +21,7 @@ from fedstate.simulation.patching import replaced
 from fedstate.simulation.plan import Plan
 from fedstate.simulation.simulation import Simulation
 from fedstate.state import leaves, nests
-from fedstate.state.containers import ModelWeights, assign
+from fedstate.state.containers import ModelWeights, assign, variables_of
 
 # Settings of Keras's layers under which they draw random numbers, as no two targets do alike.
 _RANDOMNESS = ("rate", "dropout", "recurrent_dropout", "stddev")
@@ -114,7 +114,7 @@ def holding(model: Any, weights: ModelWeights | None) -> Iterator[None]:
         yield
     finally:
         # Not through the validator: what the model held before is not ours to judge.
-        assign(model, nests.leaves_of(own))
+        assign(model, nests.leaves_of(variables_of(model)), nests.leaves_of(own))
 
 
 def _compiled(ops: CompiledBackend, target: Target, function: Any) -> Any:

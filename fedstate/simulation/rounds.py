@@ -145,9 +145,8 @@ class Rounds:
         return self._runner.added(inputs, partial, _chunk(done), stacked=True)
 
     def _merged(self, partial: Partial | None, done: Done) -> tuple[Any, Array]:
-        return done.result if partial is None else self._fold.merge(
-            partial, done.result
-        ), done.sound
+        merged = done.result if partial is None else self._fold.merge(partial, done.result)
+        return merged, done.sound
 
     def _from_device(self, done: Done) -> Done:
         return Done(done.result, *self._runtime.to_numpy(done[1:]))

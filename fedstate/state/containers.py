@@ -49,7 +49,7 @@ class ModelWeights:
         template = Template(variables_of(model))
         arrays = template.match(in_order(self), "the weights do not fit the model", refuse_nan=True)
         copies = list(map(leaves.like, template.leaves, map(leaves.snapshot, arrays)))
-        assign(model, copies)
+        assign(model, template.leaves, copies)
 
     def __repr__(self) -> str:
         parts = (
@@ -109,9 +109,9 @@ def variables_of(model: Any) -> ModelWeights:
     return ModelWeights(list(model.trainable_weights), non_trainable)
 
 
-def assign(model: Any, values: Sequence[Any]) -> None:
-    """Sets the leaves of `variables_of(model)`, unchecked."""
-    for variable, value in zip(nests.leaves_of(variables_of(model)), values, strict=True):
+def assign(model: Any, variables: Sequence[Any], values: Sequence[Any]) -> None:
+    """Sets some of the model's variables, unchecked."""
+    for variable, value in zip(variables, values, strict=True):
         variable.assign(value)
     for layer in normalizers_of(model):
         if not backend_of(layer.mean).is_traced(layer.mean):

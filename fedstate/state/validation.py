@@ -174,8 +174,6 @@ def _match(node: Any, found: Any, path: str, arrays: list[Array], problems: list
     if isinstance(children, str):
         problems.append((path, children))
         return
-    if not children:
-        return
     if are_numpy(children) and types_of(children) == node.children:
         arrays += children
         return

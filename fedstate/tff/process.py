@@ -114,14 +114,14 @@ def _train(
             output = model.forward_pass(batch, training=True)
         gradients = tape.gradient(output.loss, variables.trainable)
         state, new = optimizer.next(carry[0], variables.trainable, gradients)
-        tf.nest.map_structure(lambda v, x: v.assign(x), variables.trainable, list(new))
+        assign(model, variables.trainable, new)
         rows = output.num_examples
         rows = tf.shape(tf.nest.flatten(output.predictions)[0])[0] if rows is None else rows
         return state, carry[1] + tf.cast(rows, tf.int64)
 
     @tf.function
     def run() -> tuple[list[Any], Any, Any]:
-        assign(model, received)
+        assign(model, nests.leaves_of(variables), received)
         specs = [tf.TensorSpec(v.shape, v.dtype) for v in variables.trainable]
         state = optimizer.initialize(specs)
         state = optimizer.set_hparams(state, hparams) if hparams else state
