@@ -1,6 +1,6 @@
 """The server side of federated learning: typed state, checked swaps and fast aggregation."""
 
-from fedstate import aggregators, algorithms, checkpoint, optimizers, partition
+from fedstate import aggregators, algorithms, attacks, checkpoint, optimizers, partition
 from fedstate.data.federated import FederatedData
 from fedstate.runs.history import History
 from fedstate.server.aggregation import Stacked, aggregate
@@ -31,6 +31,7 @@ __all__ = [
     "aggregate",
     "aggregators",
     "algorithms",
+    "attacks",
     "checkpoint",
     "model_weights_of",
     "optimizers",

@@ -88,3 +88,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"{error.name} is missing; in a checkout of fedstate, run: pip install '.[{extra}]'",
             name=error.name,
         ) from error
+
+
+def imported_on_use(module: str) -> ModuleType:
+    """Stands for a module that is slow to import, until one of its names is needed."""
+    proxy = ModuleType(module)
+
+    def find(name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return vars(proxy).setdefault(name, getattr(importlib.import_module(module), name))
+
+    vars(proxy)["__getattr__"] = find
+    return proxy

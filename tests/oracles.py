@@ -1,6 +1,7 @@
 """The rules as their papers state them, in float64 on a [clients, values] matrix."""
 
 import math
+from statistics import NormalDist
 
 import numpy as np
 
@@ -56,3 +57,34 @@ def zero(x, norm):
 
 def mean(x, weights):
     return np.average(x, 0, weights)
+
+
+def mix(x, f):
+    squares = ((x[:, None] - x) ** 2).sum(2)
+    return x[np.argsort(squares, 1, kind="stable")[:, : len(x) - f]].mean(1)
+
+
+def rank_clip(x, f):
+    norms = np.sort(np.linalg.norm(x, axis=1))[::-1]
+    return clip(x, norms[2 * f * (len(x) - f) // len(x)])
+
+
+def centered_clipping(x, radius, iterations=1, centre=0):
+    for _ in range(iterations):
+        centre = centre + clip(x - centre, radius).mean(0)
+    return centre
+
+
+def alie(honest, f):
+    n = len(honest) + f
+    return honest.mean(0) + NormalDist().inv_cdf((n - (n // 2 + 1 - f)) / n) * honest.std(0, ddof=1)
+
+
+def min_max(honest):
+    """By bisection, as in the paper."""
+    widest, low, high = np.linalg.norm(honest[:, None] - honest, axis=2).max(), 0, 100
+    for _ in range(60):
+        point = honest.mean(0) - (middle := (low + high) / 2) * honest.std(0, ddof=1)
+        fits = np.linalg.norm(honest - point, axis=1).max() <= widest
+        low, high = (middle, high) if fits else (low, middle)
+    return point

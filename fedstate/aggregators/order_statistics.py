@@ -8,27 +8,30 @@ from fractions import Fraction
 import attrs
 
 from fedstate.backends import Array, Backend
+from fedstate.backends.kernels import Rows
 from fedstate.folds.aggregator import Aggregator, Context, Result, WholeCohort
 from fedstate.folds.cohort import Cohort
 from fedstate.settings import checked, real
 
 
-def column_median(ops: Backend, columns: Array, present: Array) -> Array:
-    """The median of each column's present rows; of an even number, the mean of the middle two."""
+def coordinate_median(ops: Backend, deltas: Rows, present: Array) -> list[Array]:
+    """Of the present rows; of an even number, the mean of the middle two."""
     n = ops.count(present)
-    return ops.rank_mean(columns, present, (n - 1) // 2, n // 2 + 1)
+    return ops.rank_means(deltas, present, (n - 1) // 2, n // 2 + 1)
 
 
 @attrs.frozen
 class Median(WholeCohort):
+    reveals_non_finite = True
+
     def combine(self, context: Context, cohort: Cohort) -> Result:
-        ops, present = context.ops, cohort.present
-        return Result(ops.map_columns(lambda x: column_median(ops, x, present), cohort.deltas))
+        return Result(coordinate_median(context.ops, cohort.deltas, cohort.present))
 
 
 @attrs.frozen
 class TrimmedMean(WholeCohort):
     fraction: float = checked(real, 0, 0.5)
+    reveals_non_finite = True
 
     @property
     def min_clients(self) -> int:
@@ -37,7 +40,7 @@ class TrimmedMean(WholeCohort):
     def combine(self, context: Context, cohort: Cohort) -> Result:
         ops, present = context.ops, cohort.present
         cut = self._cut(ops, n := ops.count(present))
-        delta = ops.map_columns(lambda x: ops.rank_mean(x, present, cut, n - cut), cohort.deltas)
+        delta = ops.rank_means(cohort.deltas, present, cut, n - cut)
         return Result(delta, measurements={"trimmed": cut})
 
     def _cut(self, ops: Backend, n: Array) -> Array:

@@ -6,57 +6,19 @@ import attrs
 import numpy as np
 
 from fedstate.aggregators.average import share
-from fedstate.aggregators.geometry import Geometry, upper_median
+from fedstate.aggregators.geometry import Geometry, from_distances
+from fedstate.aggregators.tournament import Tournament, neighbours
 from fedstate.backends import Array, Backend, dtypes
 from fedstate.folds.aggregator import Aggregator, Context, Result, WholeCohort
-from fedstate.folds.cohort import Cohort, Selection
+from fedstate.folds.cohort import Cohort, Selection, ranks
 from fedstate.settings import checked, whole
-
-
-class _Scores:
-    """Krum's scores within any subset of a cohort."""
-
-    def __init__(self, context: Context, cohort: Cohort, num_byzantine: int) -> None:
-        ops = self._ops = context.ops
-        geometry = Geometry.of(context, cohort)
-        distances = geometry.squared_distances(ops)
-        self._num_byzantine = num_byzantine
-        self._nearest, self._distances = ops.argsort(distances, 1), ops.sort(distances, 1)
-        rows = ops.positions(cohort.weights)
-        self._other = ~ops.equal(ops.cast(self._nearest, dtypes.INT32), rows[:, None])
-        # Equal scores are common: two clients are each other's nearest neighbour. The values
-        # decide them, so that the order of arrival does not.
-        radii = upper_median(ops, distances, cohort.present)
-        self.tie_ranks = _ranks(ops, cohort.present, radii, geometry.sums, rows)
-
-    def among(self, members: Array) -> Array:
-        """Each client's sum of squared distances to its n - f - 2 nearest other members."""
-        ops = self._ops
-        neighbours = ops.maximum(ops.count(members) - self._num_byzantine - 2, 1)
-        eligible = ops.take(members, self._nearest, axis=0) & self._other
-        near = eligible & (ops.cumsum(ops.cast(eligible, dtypes.INT32), 1) <= neighbours)
-        zero = ops.cast(0, ops.dtype(self._distances))
-        return ops.sum(ops.where(near, self._distances, zero), 1)
-
-
-def _ranks(ops: Backend, present: Array, *keys: Array) -> Array:
-    """How many present clients precede each one, by the first key in which they differ."""
-    precedes = keys[-1] < keys[-1][:, None]
-    for key in keys[-2::-1]:
-        precedes = (key < key[:, None]) | (ops.equal(key, key[:, None]) & precedes)
-    return ops.sum(ops.cast(precedes & present, dtypes.INT32), 1)
-
-
-def _lowest(ops: Backend, values: Array, members: Array) -> Array:
-    """The members whose value is the lowest."""
-    highest = ops.max(values)
-    return members & ops.equal(values, ops.min(ops.where(members, values, highest)))
 
 
 @attrs.frozen
 class Krum(WholeCohort):
     num_byzantine: int = checked(whole)
     num_selected: int = checked(whole, 1)
+    reveals_non_finite = True
 
     @property
     def min_clients(self) -> int:
@@ -64,33 +26,44 @@ class Krum(WholeCohort):
 
     def combine(self, context: Context, cohort: Cohort) -> Result:
         ops, present = context.ops, cohort.present
-        scores = _Scores(context, cohort, self.num_byzantine)
-        ranks = _ranks(ops, present, scores.among(present), scores.tie_ranks)
-        chosen = present & (ranks < self.num_selected)
-        delta = ops.weighted_sum(cohort.deltas, context.number(chosen) / self.num_selected)
+        # The first distance is the client's own.
+        near = ops.positions(present) <= neighbours(ops, present, self.num_byzantine)
+
+        def score(ordered: Array) -> Array:
+            return ops.sum(ops.where(near, ordered, ops.cast(0, ops.dtype(ordered))), 1)
+
+        # Equal scores are common: two clients are each other's nearest neighbour. The values
+        # decide them, so that the order of arrival does not.
+        *keys, doubt = from_distances(context, cohort, score)
+        chosen = present & (ranks(ops, present, *keys) < self.num_selected)
+        delta = ops.weighted_sum(cohort.deltas, context.number(chosen) / self.num_selected + doubt)
         return Result(delta, measurements={"selected": Selection(cohort.positions, chosen)})
 
 
 @attrs.frozen
 class Bulyan(WholeCohort):
     num_byzantine: int = checked(whole)
+    reveals_non_finite = True
 
     @property
     def min_clients(self) -> int:
         return 4 * self.num_byzantine + 3
 
     def combine(self, context: Context, cohort: Cohort) -> Result:
-        ops, spare = context.ops, 2 * self.num_byzantine
-        scores = _Scores(context, cohort, self.num_byzantine)
-
-        def without_best(left: Array) -> Array:
-            return left & ~_lowest(ops, scores.tie_ranks, _lowest(ops, scores.among(left), left))
-
-        left = ops.while_loop(lambda left: ops.count(left) > spare, without_best, cohort.present)
-        chosen = cohort.present & ~left
+        ops, spare, geometry = context.ops, 2 * self.num_byzantine, Geometry.of(context, cohort)
+        tournament = Tournament(ops, geometry, cohort.present, self.num_byzantine)
+        last = ops.while_loop(
+            lambda field: ops.count(field.left) > spare,
+            tournament.without_best,
+            tournament.field(cohort.present),
+        )
+        chosen = cohort.present & ~last.left
         selected = cohort.keep(ops, chosen)
         delta = ops.map_columns(
-            lambda columns: _mean_around_median(ops, columns, selected.present, spare),
+            lambda x: (
+                _mean_around_median(ops, x, selected.present, spare)
+                + ops.cast(geometry.doubt, ops.dtype(x))
+            ),
             selected.deltas,
         )
         return Result(delta, measurements={"selected": Selection(cohort.positions, chosen)})
@@ -110,8 +83,8 @@ def _mean_around_median(ops: Backend, columns: Array, present: Array, spare: int
     lower, kept = ops.cast(np.arange(spare), dtypes.INT32), n - spare
     drops_lower = median - rank(lower) > rank(lower + kept) - median
     first = ops.cast(ops.sum(ops.cast(drops_lower, dtypes.INT32), 0), dtypes.INT32)
-    ranks = ops.positions(present)[:, None]
-    inside = ops.where((ranks >= first) & (ranks < first + kept), ordered, ops.cast(0, dtype))
+    rows = ops.positions(present)[:, None]
+    inside = ops.where((rows >= first) & (rows < first + kept), ordered, ops.cast(0, dtype))
     return ops.sum(inside * share(ops, ops.cast(1, dtype), ops.cast(kept, dtype)), 0)
 
 

@@ -45,6 +45,8 @@ class Arrays(abc.ABC):
     log: Callable[..., Array]
     exp: Callable[..., Array]
     expm1: Callable[..., Array]
+    cos: Callable[..., Array]
+    right_shift: Callable[..., Array]
     sign: Callable[..., Array]
     rint: Callable[..., Array]
     isfinite: Callable[..., Array]

@@ -18,23 +18,19 @@ Rows: TypeAlias = Sequence[Array]
 class Backend(Arrays):
     """A framework's operations, and its kernels.
 
-    The arithmetic is in `weighted_sum`, `squared_norms`, `rank_mean`, `sort_columns`, `gram` and
-    `all_finite`. The other methods form, select and walk over the deltas that those read.
+    The arithmetic is in `weighted_sum`, `squared_norms`, `largest_sizes`, `rank_means`,
+    `sort_columns`, `gram` and `all_finite`. The other methods form, select and walk over the deltas
+    that those read.
     """
 
     @abc.abstractmethod
     def deltas(
-        self,
-        values: Nest,
-        origin: Sequence[Array] | None,
-        specs: tuple[Spec, ...],
-        stacked: bool,
-        is_finite: bool,
+        self, values: Nest, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
     ) -> Rows:
-        """`values` minus `origin`, in working dtypes.
+        """`values` minus `origin`, in working dtypes. An infinity that stayed is a delta of zero.
 
         `values` is a list of leaves with a client axis if `stacked`, else a list of leaves for
-        each client. Unless `origin` `is_finite`, an infinity that stayed is a delta of zero.
+        each client.
         """
 
     def leaf_specs(self, rows: Rows) -> tuple[Spec, ...]:
@@ -52,6 +48,18 @@ class Backend(Arrays):
     @abc.abstractmethod
     def scale(self, rows: Rows, factors: Array) -> Rows:
         """Each client times its factor."""
+
+    @abc.abstractmethod
+    def shift(self, rows: Rows, centre: Sequence[Array]) -> Rows:
+        """Each client less one model's leaves."""
+
+    @abc.abstractmethod
+    def mix(self, rows: Rows, members: Array, shares: Array) -> Rows:
+        """For each row of the mask `members`, its share times the sum of those clients."""
+
+    def sample(self, rows: Rows) -> Rows:
+        """The same values of every client, as few as makes a pass over them cheap."""
+        return rows
 
     @abc.abstractmethod
     def join(self, chunks: Sequence[Rows]) -> Rows:
@@ -96,6 +104,10 @@ class Backend(Arrays):
         """`start` plus each client's sum of squares."""
 
     @abc.abstractmethod
+    def largest_sizes(self, rows: Rows, zeros: Array) -> Array:
+        """Each client's largest absolute value, in the dtype of `zeros`, which has one for each."""
+
+    @abc.abstractmethod
     def sort_columns(self, columns: Array, present: Array) -> Array:
         """Each column in ascending order, with infinity in place of absent clients.
 
@@ -103,15 +115,19 @@ class Backend(Arrays):
         """
 
     @abc.abstractmethod
-    def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
-        """The mean of the ranks in [first, last) of each column; it may overwrite `columns`."""
+    def rank_means(self, rows: Rows, present: Array, first: Array, last: Array) -> list[Array]:
+        """Each coordinate's mean of the ranks in [first, last). NaN shows any value not finite."""
 
-    def gram(self, columns: Array) -> Array:
-        """The products of all pairs of clients, in full precision."""
-        return self.matmul(columns, self.transpose(columns))
+    @abc.abstractmethod
+    def gram(self, rows: Rows, zeros: Array, centre: Array = None) -> tuple[Array, Array]:
+        """The products of all pairs of clients, and each one's sum, less the client `centre`.
 
-    def row_sums(self, columns: Array) -> Array:
-        return self.sum(columns, 1)
+        They have full precision, and the dtype of `zeros`, which has an entry for each client.
+        """
+
+    def along_rows(self, vector: Array, array: Array) -> Array:
+        """`vector`, shaped to broadcast along the first axis of `array`."""
+        return self.reshape(vector, (-1,) + (1,) * (len(array.shape) - 1))
 
     def all_finite(self, leaves: Sequence[Array]) -> Array:
         result = self.cast(True, np.dtype(bool))

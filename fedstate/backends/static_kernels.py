@@ -24,12 +24,7 @@ class StaticKernels(Backend):
     has_static_shapes = fuses = True
 
     def deltas(
-        self,
-        values: Array,
-        origin: Sequence[Array] | None,
-        specs: tuple[Spec, ...],
-        stacked: bool,
-        is_finite: bool,
+        self, values: Array, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
     ) -> Rows:
         leaves = values if stacked else [self.stack(leaf) for leaf in zip(*values, strict=True)]
         origins = [None] * len(leaves) if origin is None else origin
@@ -43,6 +38,20 @@ class StaticKernels(Backend):
 
     def scale(self, rows: Rows, factors: Array) -> Rows:
         return [leaf * self.along_rows(self.cast(factors, self.dtype(leaf)), leaf) for leaf in rows]
+
+    def shift(self, rows: Rows, centre: Sequence[Array]) -> Rows:
+        return [leaf - own for leaf, own in zip(rows, centre, strict=True)]
+
+    def mix(self, rows: Rows, members: Array, shares: Array) -> Rows:
+        matrix = self.cast(members, self.dtype(shares)) * shares[:, None]
+
+        def mixed(leaf: Array, spec: Spec) -> Array:
+            if not spec.size:
+                return self.take(leaf, self.positions(shares) * 0, axis=0)
+            flat = self.matmul(self.cast(matrix, spec.dtype), self.reshape(leaf, (-1, spec.size)))
+            return self.reshape(flat, (-1, *spec.shape))
+
+        return list(map(mixed, rows, self.leaf_specs(rows)))
 
     def join(self, chunks: Sequence[Rows]) -> Rows:
         return [self.concatenate(leaves, 0) for leaves in zip(*chunks, strict=True)]
@@ -98,22 +107,36 @@ class StaticKernels(Backend):
             start = start + self.cast(squares, self.dtype(start))
         return start
 
+    def largest_sizes(self, rows: Rows, zeros: Array) -> Array:
+        return self.reduce_columns(lambda x: self.max(self.abs(x), 1), self.maximum, rows, zeros)
+
+    def gram(self, rows: Rows, zeros: Array, centre: Array = None) -> tuple[Array, Array]:
+        products, sums, dtype = zeros[:, None] + zeros, zeros, self.dtype(zeros)
+        for _, columns in self._read(rows, self._tiling(rows)):
+            columns = columns if centre is None else columns - self.take(columns, centre, axis=0)
+            products += self.cast(self.matmul(columns, self.transpose(columns)), dtype)
+            sums += self.cast(self.sum(columns, 1), dtype)
+        return products / 2 + self.transpose(products) / 2, sums
+
     def sort_columns(self, columns: Array, present: Array) -> Array:
         return self._sorted(columns, present, stack=True)
 
-    def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
-        ranks, dtype = self.positions(present), self.dtype(columns)
+    def rank_means(self, rows: Rows, present: Array, first: Array, last: Array) -> list[Array]:
+        ranks = self.positions(present)
         inside = (ranks >= first) & (ranks < last)
-        share = 1 / self.cast(self.maximum(last - first, 1), dtype)
-        ordered = self._sorted(columns, present, stack=False)
-        if isinstance(ordered, list):
-            # One expression with one result, which XLA fuses into a single pass.
-            return sum(self.keep_entries(row, inside[i]) * share for i, row in enumerate(ordered))
-        return self.sum(self.keep_entries(ordered, inside[:, None]) * share, 0)
 
-    def along_rows(self, vector: Array, array: Array) -> Array:
-        """`vector`, shaped to broadcast along the first axis of `array`."""
-        return self.reshape(vector, (-1,) + (1,) * (len(array.shape) - 1))
+        def mean(columns: Array) -> Array:
+            dtype = self.dtype(columns)
+            share = 1 / self.cast(self.maximum(last - first, 1), dtype)
+            ordered = self._sorted(columns, present, stack=False)
+            if isinstance(ordered, list):
+                # One expression with one result, which XLA fuses into a single pass.
+                total = sum(self.keep_entries(x, inside[i]) * share for i, x in enumerate(ordered))
+            else:
+                total = self.sum(self.keep_entries(ordered, inside[:, None]) * share, 0)
+            return self.where(self.all(self.isfinite(columns), 0), total, self.cast(np.nan, dtype))
+
+        return self.map_columns(mean, rows)
 
     def _sorted(self, columns: Array, present: Array, stack: bool) -> Array:
         columns = self.where(

@@ -20,6 +20,10 @@ class Spec(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def __str__(self) -> str:
         name = "string" if self.dtype.kind == "O" else self.dtype.name
         return f"{name}[{','.join(map(str, self.shape))}]"

@@ -55,7 +55,7 @@ def write(file: BinaryIO, tensors: Mapping[str, Array], metadata: Mapping[str, s
     names, end = sorted(tensors, key=lambda name: -leaves.spec_of(tensors[name]).dtype.itemsize), 0
     for name in names:
         spec = leaves.spec_of(tensors[name])
-        start, end = end, end + spec.size * spec.dtype.itemsize
+        start, end = end, end + spec.nbytes
         code = CODES[spec.dtype.name]
         header[name] = {"dtype": code, "shape": spec.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -97,7 +97,7 @@ def read(
 
 def _bytes(array: Array) -> int:
     spec = leaves.spec_of(array)
-    return spec.size * spec.dtype.itemsize
+    return spec.nbytes
 
 
 def _stamp(directory: pathlib.Path, name: str) -> tuple[int, int] | None:

@@ -187,6 +187,32 @@ class FederatedData:
         row = f"row {position - self.starts[index]}"
         return row if client is None else f"{row} of client {client!r}"
 
+    def with_labels(
+        self,
+        client_ids: Iterable[ClientId],
+        change: Callable[[np.ndarray, np.ndarray | None], np.ndarray],
+    ) -> FederatedData:
+        """The same data, but these clients have `change(labels, all labels or None)`."""
+        chosen, new = np.zeros(len(self), bool), copy.copy(self)
+        chosen[self.indices_of(client_ids)] = True
+
+        def in_rows(labels: np.ndarray) -> np.ndarray:
+            rows, changed = np.repeat(chosen, self.sizes), np.array(labels)
+            changed[rows] = change(labels[rows], labels)
+            return changed
+
+        def of_client(rows: Examples) -> Examples:
+            return rows._replace(y=nests.map_leaves(lambda y: change(y, None), rows.y))
+
+        if self.resident:
+            new._source = new.resident = self.resident._replace(
+                y=nests.map_leaves(in_rows, self.resident.y)
+            )
+        else:
+            of_client(self.sample)  # So that labels which do not fit raise now.
+            new._source = lambda i: of_client(self.load(i)) if chosen[i] else self.load(i)
+        return new
+
     def with_columns_of(self, other: FederatedData, owner: str) -> FederatedData:
         """The same data, with the columns of its DataFrames in the order of those of `other`."""
         structure = nests.flatten(self.sample)[1]

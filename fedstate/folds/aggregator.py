@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from fedstate.backends import Array, Backend, Nest
+from fedstate.backends.base import T
 from fedstate.backends.tiles import Spec
-from fedstate.folds.cohort import Cohort
+from fedstate.folds.cohort import Cohort, Selection
 
 
 class Context(NamedTuple):
@@ -21,6 +23,8 @@ class Context(NamedTuple):
         dtype: The float dtype of weights, norms and other numbers.
         state: The aggregator's state when the round began.
         keys: Under a private rule, a fresh random key for each leaf and one more.
+        extras: What a simulation tells its attack about the round.
+        named: In `add`, a dict that takes a `Selection` of the chunk's clients for a measurement.
     """
 
     ops: Backend
@@ -28,6 +32,8 @@ class Context(NamedTuple):
     dtype: np.dtype
     state: Nest = ()
     keys: Array = None
+    extras: Nest = ()
+    named: dict[str, Selection] | None = None
 
     def number(self, value: Array) -> Array:
         return self.ops.cast(value, self.dtype)
@@ -78,7 +84,9 @@ class Aggregator(abc.ABC):
 
     @property
     def reveals_non_finite(self) -> bool:
-        """True promises that a client's NaN or infinity would show in the result."""
+        """True promises that a client's NaN or infinity would show in the result, and that the
+        rule needs no `Cohort.norms`. That saves a pass over the clients.
+        """
         return False
 
     @property
@@ -100,6 +108,10 @@ class Aggregator(abc.ABC):
         """The first state: a nest of NumPy arrays."""
         return ()
 
+    def initialize_for(self, leaves: tuple[Spec, ...]) -> Nest:
+        """The same, for a rule that keeps a list with an array for each of a delta's leaves."""
+        return self.initialize()
+
     @abc.abstractmethod
     def start(self, context: Context) -> Nest:
         """The partial result of no clients."""
@@ -115,6 +127,16 @@ class Aggregator(abc.ABC):
     @abc.abstractmethod
     def finish(self, context: Context, partial: Nest) -> Result:
         """The round's result."""
+
+
+def with_inner(outer: Mapping[str, T], inner: Mapping[str, T]) -> dict[str, T]:
+    """The measurements of a wrapper and of what it wraps, whose names give way."""
+    both = dict(outer)
+    for name, value in inner.items():
+        while name in both:
+            name = f"inner_{name}"
+        both[name] = value
+    return both
 
 
 class WholeCohort(Aggregator):

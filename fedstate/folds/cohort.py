@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedstate.backends import Array, Backend
+from fedstate.backends import Array, Backend, dtypes
 from fedstate.backends.kernels import Rows
 
 
@@ -85,3 +85,16 @@ def l2_norms(ops: Backend, deltas: Rows, weights: Array) -> tuple[Array, Array]:
 
 def zeros_like(ops: Backend, vector: Array) -> Array:
     return ops.cast(ops.positions(vector) * 0, ops.dtype(vector))
+
+
+def unknown_norms(weights: Array) -> Array:
+    """For a rule that says that it needs none."""
+    return weights * np.nan
+
+
+def ranks(ops: Backend, present: Array, *keys: Array) -> Array:
+    """How many present clients precede each, by the first key in which they differ, or by row."""
+    order = ops.positions(present)
+    for key in (*keys[::-1], ops.cast(~present, dtypes.INT32)):
+        order = ops.take(order, ops.argsort(ops.take(key, order, axis=0), 0), axis=0)
+    return ops.cast(ops.argsort(order, 0), dtypes.INT32)

@@ -69,7 +69,7 @@ class Journal:
         self._last, self._saved_round = _Progress(state, 0, False), 0
         if storage is not None:
             specs = Template(state.model.trainable).specs
-            size = sum(spec.size * spec.dtype.itemsize for spec in specs)
+            size = sum(spec.nbytes for spec in specs)
             self._files = HistoryFiles(storage.folder.directory, size)
 
     @property

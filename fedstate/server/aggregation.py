@@ -12,7 +12,7 @@ import numpy as np
 from fedstate import aggregators
 from fedstate.backends import NUMPY, Array, Nest, backend_of, without_autograph
 from fedstate.backends.tiles import Spec
-from fedstate.server.channels import ChannelState, ServerInputs
+from fedstate.server.channels import ChannelState, ServerInputs, first_rule_state
 from fedstate.server.driver import NOT_FINITE, Verdict
 from fedstate.server.feeding import Feeder, valid_weight
 from fedstate.server.layout import NON_TRAINABLE, TRAINABLE, Layout
@@ -48,7 +48,7 @@ def aggregate(
     Args:
         values: A nest for each client, read once, or `Stacked`.
         weighting: A weight for each client; by default equal ones.
-        aggregator: The rule. An adaptive norm stays at its initial value.
+        aggregator: The rule. One that has a state starts afresh in each call.
 
     Raises:
         WeightMismatchError: A client's value differs from the first in structure or type.
@@ -105,7 +105,7 @@ class _Call:
         for index in others:
             array = template.arrays[index][0, ...] if stacked else template.arrays[index]
             self._first[index] = backend_of(array).snapshot(array)
-        channels = {TRAINABLE: ChannelState(None, rule.initialize())}
+        channels = {TRAINABLE: ChannelState(None, first_rule_state(rule, layout))}
         if layout.non_trainable:
             # Large integers stay exact as offsets from a client, but a robust rule trusts none.
             zeros = NUMPY.zeros(tuple(layout.split(layout.specs)[NON_TRAINABLE]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fedstate.aggregators.order_statistics import Median
-from fedstate.backends import Array, Nest
+from fedstate.backends import NUMPY, Array, Nest
 from fedstate.backends.tiles import Spec
 from fedstate.folds.aggregator import Aggregator
 from fedstate.folds.transform import Transform
@@ -25,7 +25,6 @@ class Channel(NamedTuple):
         aggregator: None only screens the clients, and leaves the server's values as they are.
         optimizer: See above.
         transforms: See above.
-        may_be_infinite: Whether the server's values may be, as in a mask.
         takes_deltas: Whether clients send deltas, in working dtypes, although it has values.
     """
 
@@ -34,7 +33,6 @@ class Channel(NamedTuple):
     aggregator: Aggregator | None
     optimizer: Optimizer | None = None
     transforms: tuple[Transform, ...] = ()
-    may_be_infinite: bool = False
     takes_deltas: bool = False
 
 
@@ -47,14 +45,15 @@ class ChannelState(NamedTuple):
 
 
 class ServerInputs(NamedTuple):
-    """What the server brings to a round: its side of each channel, noise keys, its rate, and its
-    part of the algorithm's memory.
+    """What the server brings to a round: its side of each channel, noise keys, its rate, its
+    part of the algorithm's memory, and `Context.extras`.
     """
 
     channels: dict[str, ChannelState]
     keys: Array = None
     rate: Array = None
     algorithm_state: Nest = ()
+    extras: Nest = ()
 
 
 class Contributions(NamedTuple):
@@ -82,7 +81,11 @@ def model_channels(
     if NON_TRAINABLE not in specs:
         return (trainable,)
     rule = guard_of(aggregator)
-    return trainable, Channel(NON_TRAINABLE, specs[NON_TRAINABLE], rule, may_be_infinite=True)
+    return trainable, Channel(NON_TRAINABLE, specs[NON_TRAINABLE], rule)
+
+
+def first_rule_state(aggregator: Aggregator, layout: Layout) -> Nest:
+    return aggregator.initialize_for(NUMPY.working_specs(layout.trainable_specs))
 
 
 def guard_of(aggregator: Aggregator) -> Aggregator | None:

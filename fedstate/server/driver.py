@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from fedstate.backends import Array, Nest
-from fedstate.server.channels import Contributions, ServerInputs, Unstacked
-from fedstate.server.fold import Fold, Outcome, Partial
+from fedstate.folds.aggregator import with_inner
+from fedstate.folds.cohort import Selection
+from fedstate.server.channels import Contributions, ServerInputs
+from fedstate.server.fold import Findings, Fold, Outcome, Partial
 from fedstate.state import leaves, nests
 
 NOT_FINITE = "its update is NaN or infinite"
@@ -22,13 +23,13 @@ class Folded(NamedTuple):
         result: Their partial result, or the round's outcome if they were all of its clients.
         weights: As in `Contributions`.
         positions: As in `Contributions`.
-        sound: Which of them counted.
+        findings: Which of them counted, and whom the rule named.
     """
 
     result: Partial | Outcome
     weights: Array
     positions: Array
-    sound: Array
+    findings: Findings
 
 
 class Verdict(NamedTuple):
@@ -46,25 +47,23 @@ class Driver:
         self._fold, self._inputs = fold, inputs
         self._result: Nest = None
         self._waiting: list[Contributions] = []
-        # Weights, positions and which were sound. They are read last, since a device may be busy.
+        # These are read last, since a device may be busy.
         self._screened: list[tuple[Array, Array, Array]] = []
+        self._named: list[dict[str, Selection]] = []
 
     def add(self, clients: Contributions) -> None:
         """Folds the clients before it returns, unless a transform needs them all at once."""
-        fold = self._fold
-        if fold.needs_cohort:
+        if self._fold.needs_cohort:
             self._waiting.append(clients)
-            return
-        # On the host, one look at the values saves a mean the screening of each client's deltas.
-        is_seen = fold.ops.is_eager and fold.reveals_non_finite
-        self._fold_in(clients, screen=not (is_seen and self._are_finite(clients)))
+        else:
+            self._fold_in(clients, screen=True)
 
     def hold(self, clients: Contributions) -> None:
         """For clients that stay as they are until `close`. They are screened only if need be."""
         self._waiting.append(clients)
 
     def merge(self, folded: Folded) -> None:
-        self._note_dropped(folded, folded.sound)
+        self._note(folded, folded.findings)
         is_first = self._result is None
         self._result = folded.result if is_first else self._fold.merge(self._result, folded.result)  # type: ignore[arg-type]
 
@@ -88,15 +87,15 @@ class Driver:
             verdict = self._closed_with(waiting, screen=False)
             if not verdict.skipped:
                 return verdict
-            self._result, self._screened = None, []
+            self._result, self._screened, self._named = None, [], []
         return self._closed_with(waiting, screen=True)
 
     def _closed_with(self, waiting: list[Contributions], screen: bool) -> Verdict:
         fold, inputs = self._fold, self._inputs
         if not fold.ops.is_eager and self._result is None and len(waiting) == 1:
             with fold.ops.computing_on(fold.specs):
-                self._result, sound = fold.compiled["whole"](inputs, waiting[0], screen)
-            self._note_dropped(waiting[0], sound)
+                self._result, findings = fold.compiled["whole"](inputs, waiting[0], screen)
+            self._note(waiting[0], findings)
         else:
             for clients in waiting:
                 self._fold_in(clients, screen)
@@ -109,6 +108,9 @@ class Driver:
             return Verdict(None, why, dropped)
         if not (outcome := self.expected()).counts:
             return Verdict(None, "the result would not be finite", dropped)
+        if self._named:
+            named = nests.concatenated(nests.map_leaves(leaves.to_numpy, self._named))
+            outcome = outcome._replace(measurements=with_inner(named, outcome.measurements))
         return Verdict(outcome, None, dropped)
 
     def _fold_in(self, clients: Contributions, screen: bool) -> None:
@@ -116,24 +118,18 @@ class Driver:
         with fold.ops.computing_on(fold.specs):
             # NumPy adds in place. A compiled `add` always starts afresh, so it has one signature.
             start = self._result if fold.ops.is_eager else None
-            partial, sound = fold.compiled["add"](self._inputs, start, clients, screen)
+            partial, findings = fold.compiled["add"](self._inputs, start, clients, screen)
             is_all = start is self._result
             self._result = partial if is_all else fold.merge(self._result, partial)
-        if screen:
-            self._note_dropped(clients, sound)
+        self._note(clients, findings)
 
-    def _note_dropped(self, clients: Contributions | Folded, sound: Array) -> None:
-        self._screened.append((clients.weights, clients.positions, sound))
+    def _note(self, clients: Contributions | Folded, findings: Findings) -> None:
+        self._screened.append((clients.weights, clients.positions, findings.sound))
+        self._named += [findings.named] if findings.named else []
 
     def _unsound(self, *arrays: Array) -> list[int]:
         weights, positions, sound = map(leaves.to_numpy, arrays)
         return list(positions[(weights > 0) & ~sound].tolist())
-
-    def _are_finite(self, clients: Contributions) -> bool:
-        groups = clients.channels.values()
-        models = itertools.chain(*groups) if isinstance(clients, Unstacked) else groups
-        with self._fold.ops.computing_on(()):
-            return all(map(self._fold.ops.all_finite, filter(None, models)))
 
 
 def _in_order(parts: list[Contributions]) -> Contributions:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fedstate.backends import Array, Backend, Nest, dtypes, offsets
 from fedstate.folds.aggregator import Aggregator, Context
-from fedstate.folds.cohort import Cohort, l2_norms
+from fedstate.folds.cohort import Cohort, Selection, l2_norms, unknown_norms
 from fedstate.folds.transform import Transform
 from fedstate.server.channels import Channel, ChannelState, Contributions, ServerInputs, Unstacked
 from fedstate.state import nests
@@ -37,6 +37,13 @@ class Outcome(NamedTuple):
     clients: Array
     counts: Array
     algorithm_state: Nest = ()
+
+
+class Findings(NamedTuple):
+    """Which rows of a chunk had weight and finite values, and the clients that a rule named."""
+
+    sound: Array
+    named: dict[str, Selection]
 
 
 class Fold:
@@ -81,13 +88,14 @@ class Fold:
 
     def add(
         self, inputs: ServerInputs, partial: Partial | None, clients: Contributions, screen: bool
-    ) -> tuple[Partial, Array]:
-        """Adds the clients that have weight and finite values; also says which had both.
+    ) -> tuple[Partial, Findings]:
+        """Adds the clients that have weight and finite values.
 
         Without `screen` the values are taken to be finite, which needs `reveals_non_finite`.
         """
         ops, weights = self.ops, self.ops.cast(clients.weights, self.dtype)
-        contexts, is_stacked = self._contexts(inputs), type(clients) is not Unstacked
+        named: dict[str, Selection] = {}
+        contexts, is_stacked = self._contexts(inputs, named), type(clients) is not Unstacked
         partial = self._start(contexts) if partial is None else partial
         sound, cohorts = weights > 0, []
         for channel, context in zip(self.channels, contexts, strict=True):
@@ -95,11 +103,11 @@ class Fold:
             origin, specs = (
                 (None, context.leaves) if channel.takes_deltas else (origin, channel.specs)
             )
-            deltas = ops.deltas(values, origin, specs, is_stacked, not channel.may_be_infinite)
+            deltas = ops.deltas(values, origin, specs, is_stacked)
             for transform in channel.transforms:
                 changed = transform.apply(ops, deltas, clients.positions)
-                deltas = ops.deltas(changed, None, context.leaves, stacked=True, is_finite=True)
-            norms = weights if channel.specs else weights * 0
+                deltas = ops.deltas(changed, None, context.leaves, stacked=True)
+            norms = unknown_norms(weights) if channel.specs else weights * 0
             if screen and channel.specs:
                 norms, finite = l2_norms(ops, deltas, weights)
                 sound = sound & finite
@@ -111,7 +119,7 @@ class Fold:
             else ()
             for channel, context, old, cohort in parts
         ]
-        return Partial(partial.clients + ops.count(sound), tuple(sums)), sound
+        return Partial(partial.clients + ops.count(sound), tuple(sums)), Findings(sound, named)
 
     def merge(self, left: Partial, right: Partial) -> Partial:
         """Joins two partial results. Held clients are not passed through a compiled call."""
@@ -145,10 +153,10 @@ class Fold:
 
     def whole(
         self, inputs: ServerInputs, clients: Contributions, screen: bool
-    ) -> tuple[Outcome, Array]:
+    ) -> tuple[Outcome, Findings]:
         """`add` and `finish`, for a round of one chunk, so that a compiler can fuse them."""
-        partial, sound = self.add(inputs, None, clients, screen)
-        return self.finish(inputs, partial), sound
+        partial, findings = self.add(inputs, None, clients, screen)
+        return self.finish(inputs, partial), findings
 
     @functools.cached_property
     def compiled(self) -> dict[str, Callable[..., Nest]]:
@@ -187,12 +195,13 @@ class Fold:
         empty = [c.aggregator.start(context) if c.aggregator else () for c, context in pairs]
         return Partial(self.ops.cast(0, dtypes.INT32), tuple(empty))
 
-    def _contexts(self, inputs: ServerInputs) -> list[Context]:
+    def _contexts(
+        self, inputs: ServerInputs, named: dict[str, Selection] | None = None
+    ) -> list[Context]:
+        states = (inputs.channels[channel.name].aggregator_state for channel in self.channels)
         return [
-            Context(
-                self.ops, specs, self.dtype, inputs.channels[c.name].aggregator_state, inputs.keys
-            )
-            for c, specs in zip(self.channels, self._working_specs, strict=True)
+            Context(self.ops, specs, self.dtype, state, inputs.keys, inputs.extras, named)
+            for specs, state in zip(self._working_specs, states, strict=True)
         ]
 
 

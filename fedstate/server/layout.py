@@ -42,6 +42,10 @@ class Layout(NamedTuple):
     def of_model(cls, template: Template) -> Layout:
         return cls.of(template, template.structure.child(0).num_leaves)
 
+    @property
+    def trainable_specs(self) -> tuple[Spec, ...]:
+        return tuple(self.split(self.specs)[TRAINABLE])
+
     def split(self, leaves: Sequence[T]) -> dict[str, list[T]]:
         """By channel. That of the non-trainable leaves is left out if there are none."""
         if len(self.trainable) == len(leaves):

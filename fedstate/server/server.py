@@ -11,6 +11,7 @@ import attrs
 from fedstate import aggregators, optimizers
 from fedstate.backends import NUMPY, Array, without_autograph
 from fedstate.privacy import accounting
+from fedstate.server.channels import first_rule_state
 from fedstate.server.feeding import Arrival, Feeder, valid_weight
 from fedstate.server.layout import TRAINABLE, Layout
 from fedstate.server.report import ClientId, Report
@@ -64,7 +65,8 @@ class Server:
         instance("weights", weights, ModelWeights, "fs.ModelWeights.from_model(model)")
         Template(weights).match(weights, "the weights cannot start a run", refuse_nan=True)
         model = nests.map_leaves(leaves.snapshot, weights)
-        state = ServerState(model, delta_aggregate_state=self.aggregator.initialize())
+        rule_state = first_rule_state(self.aggregator, Layout.of_model(Template(model)))
+        state = ServerState(model, delta_aggregate_state=rule_state)
         if self.aggregator.private_rule:
             state = accounting.with_ledger(state, accounting.empty_ledger())
         return self.reset_optimizer(state)
@@ -101,7 +103,7 @@ class Server:
         """The state with this server's optimizer started afresh, as after a swap."""
         template = model_template(state)
         layout = Layout.of_model(template)
-        first = self.optimizer.initialize(NUMPY, layout.split(layout.specs)[TRAINABLE])
+        first = self.optimizer.initialize(NUMPY, layout.trainable_specs)
         first = nests.map_leaves(NUMPY.snapshot, first)
         return attrs.evolve(
             state, optimizer_state=beside(layout.split(template.arrays)[TRAINABLE], first)

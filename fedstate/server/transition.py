@@ -13,7 +13,7 @@ from fedstate.folds.aggregator import Aggregator
 from fedstate.folds.cohort import Selection
 from fedstate.optimizers import Optimizer
 from fedstate.privacy import accounting
-from fedstate.server.channels import ChannelState, ServerInputs
+from fedstate.server.channels import ChannelState, ServerInputs, first_rule_state
 from fedstate.server.driver import NOT_FINITE, Verdict
 from fedstate.server.feeding import refuse_traced
 from fedstate.server.layout import TRAINABLE, Layout
@@ -21,6 +21,7 @@ from fedstate.server.report import ClientId, Measurement, Report
 from fedstate.state import leaves, nests
 from fedstate.state.clients.states import FINE_TUNED
 from fedstate.state.containers import ServerState, of_own_arrays
+from fedstate.state.slots import Resting
 from fedstate.state.swap import model_template
 from fedstate.state.validation import Template
 
@@ -48,7 +49,7 @@ class Transition:
         self.number = int(state.round_num)
         self._state, self._aggregator = state, aggregator
         values = self.layout.split(self.template.arrays)
-        weights, rule_state = values[TRAINABLE], aggregator.initialize()
+        weights, rule_state = values[TRAINABLE], first_rule_state(aggregator, whole)
         if _has_leaves(rule_state):
             rule_state = _resumed(
                 rule_state,
@@ -57,7 +58,7 @@ class Transition:
                 lambda: f"the state does not fit {aggregator!r}",
             )
         slots = _resumed(
-            optimizer.initialize(NUMPY, whole.split(whole.specs)[TRAINABLE]),
+            optimizer.initialize(NUMPY, whole.trainable_specs),
             state.optimizer_state,
             "optimizer_state",
             lambda: (
@@ -65,13 +66,11 @@ class Transition:
             ),
         )
         # The state has slots for all trainable weights. Those of personal ones rest.
-        self._slots, self._in_use = slots, None
-        if slots and len(weights) < len(whole.trainable):
-            self._in_use = np.searchsorted(whole.trainable, self.layout.trainable).tolist()
-            slots = {
-                k: [x[i] for i in self._in_use] if isinstance(x, list) else x
-                for k, x in slots.items()
-            }
+        self._rule_state, self._slots, self._resting = rule_state, slots, None
+        if len(weights) < len(whole.trainable):
+            in_use = np.searchsorted(whole.trainable, self.layout.trainable).tolist()
+            self._resting = Resting([spec.shape for spec in whole.trainable_specs], in_use)
+            rule_state, slots = map(self._resting.in_use, (rule_state, slots))
         # Slots that lay elsewhere than a round leaves them would make JAX compile twice.
         slots = slots if are_numpy(weights) else beside(weights, slots)
         channels = {name: ChannelState(part) for name, part in values.items()}
@@ -96,7 +95,7 @@ class Transition:
         old, own, number = self._state, self.inputs.channels[TRAINABLE], self.number + 1
         dropped = {**dropped, **{ids[position]: NOT_FINITE for position in sorted(verdict.dropped)}}
         log_dropped(self._aggregator, number, dropped)
-        model, slots, rule_state = old.model, old.optimizer_state, own.aggregator_state
+        model, slots, rule_state = old.model, old.optimizer_state, self._rule_state
         measurements, memory, clients = {}, old.algorithm_state, old.client_states
         if (outcome := verdict.outcome) is None:
             logging.warning("Round %d was skipped: %s", number, verdict.skipped)
@@ -108,13 +107,15 @@ class Transition:
             model = self.template.structure.unflatten(
                 self.layout.replace(self.template.leaves, values)
             )
-            slots = self._with_resting(beside(own.values or (), new.optimizer_state))
+            slots = self._with_resting(self._slots, beside(own.values or (), new.optimizer_state))
             if outcome.algorithm_state:
                 memory = nests.map_leaves(leaves.freeze, outcome.algorithm_state)
             # Copies that were tuned from the old weights would hide the new ones.
             clients = clients.without(FINE_TUNED) if clients else clients
             if _has_leaves(rule_state):
-                rule_state = nests.map_leaves(leaves.to_numpy, new.aggregator_state)
+                rule_state = self._with_resting(
+                    rule_state, nests.map_leaves(leaves.to_numpy, new.aggregator_state)
+                )
             measurements = {k: _plain(v, ids) for k, v in outcome.measurements.items()}
         state = of_own_arrays(
             model,
@@ -130,18 +131,8 @@ class Transition:
             state = accounting.with_ledger(state, ledger)
         return state, Report(number, dropped, verdict.skipped, measurements)
 
-    def _with_resting(self, slots: Nest) -> Nest:
-        if self._in_use is None:
-            return slots
-
-        def merged(old: list[Array], new: list[Array]) -> list[Array]:
-            return list(
-                (dict(enumerate(old)) | dict(zip(self._in_use or (), new, strict=True))).values()
-            )
-
-        return {
-            k: merged(self._slots[k], x) if isinstance(x, list) else x for k, x in slots.items()
-        }
+    def _with_resting(self, old: Nest, new: Nest) -> Nest:
+        return new if self._resting is None else self._resting.merged(old, new)
 
 
 def inputs_of(

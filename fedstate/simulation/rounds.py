@@ -10,6 +10,7 @@ import numpy as np
 
 from fedstate.algorithms.base import Algorithm, LocalOptimizer
 from fedstate.algorithms.vector import Parts
+from fedstate.attacks import Attack
 from fedstate.backends import NUMPY, Array, Device
 from fedstate.backends.cluster import Cluster
 from fedstate.data.federated import FederatedData
@@ -24,7 +25,7 @@ from fedstate.server.server import Server
 from fedstate.server.transition import Transition, inputs_of
 from fedstate.simulation.client import Client
 from fedstate.simulation.cohorts.sampling import Sampler
-from fedstate.simulation.cohorts.schedule import Schedule
+from fedstate.simulation.cohorts.schedule import Schedule, bucket
 from fedstate.simulation.evaluation.scores import Scorer
 from fedstate.simulation.planning.memory import Job
 from fedstate.simulation.planning.placement import Placement
@@ -57,12 +58,14 @@ class Method:
     server: Server
     algorithm: Algorithm
     transform: UpdatesFunction | None
+    attack: Attack | None
 
 
 class SimulatedRounds:
     """Plans and compiles the rounds of a model, some data and a method.
 
     Attributes:
+        data: What the clients train on, under any attack.
         steps: The model's steps, and the roles of its weights.
         placement: Where they run, by which plan.
         loader: Reads a cohort's rows.
@@ -84,6 +87,7 @@ class SimulatedRounds:
         ops, client, rule = model.ops, method.client, method.server.aggregator
         if rule.private_rule:
             _refuse_shared_statistics(model, roles)
+        self.data = data = _poisoned(data, method.attack)
         kind, schedule = ops.device_kind(where[0]), Schedule(data, client)
         self.steps, specs = Steps(model, roles, kind == "cpu"), only(roles.specs, roles.shared)
         optimizer = LocalOptimizer(client.optimizer, client.proximal)
@@ -92,6 +96,12 @@ class SimulatedRounds:
         local = LocalTraining(self.steps, client, self._exchange)
         self._packings = local.packings
         self._ids = stand_ins(data.client_ids) if local.packings else {}
+        trainable, *others = self._exchange.channels(
+            model_channels(roles.layout, rule, method.server.optimizer)
+        )
+        assert trainable.aggregator is not None
+        rule = method.attack.before(trainable.aggregator) if method.attack else trainable.aggregator
+        channels = [trainable._replace(aggregator=rule), *others]
         job = Job(
             schedule,
             # Side by side, a second chunk for a few more clients takes as long as the first.
@@ -105,9 +115,6 @@ class SimulatedRounds:
         products = plan.convolutions == "products"
         model.adapt(Execution(kind, plan.compile == "xla", bool(plan.vectorize), products))
         placement = self.placement = Placement(model, plan, *where)
-        channels = self._exchange.channels(
-            model_channels(roles.layout, rule, method.server.optimizer)
-        )
         if plan.aggregate == "host":
             fold = Fold(NUMPY, channels, None, self._exchange.blend)
         else:
@@ -143,7 +150,7 @@ class SimulatedRounds:
         )
         weights = roles.named(transition.template.arrays)
         others = only(weights, weights.keys() - {*roles.shared})
-        shared = self._broadcast(method, transition.number, inputs, memory, others)
+        shared = self._broadcast(method, cohort, transition.number, inputs, memory, others)
         transforms = [] if method.transform is None else [CohortFunction(method.transform, ids)]
 
         def attempt(chunks: CohortChunks) -> tuple[CohortResult, Keeping]:
@@ -194,13 +201,24 @@ class SimulatedRounds:
         inputs = inputs_of(channels, server.aggregator, server.optimizer, number + 1)
         changed = channels[NON_TRAINABLE].values if NON_TRAINABLE in channels else None
         others = shared.others | dict(zip(self.steps.roles.sent, changed or (), strict=True))
-        shared = self._broadcast(method, number + 1, inputs, outcome.algorithm_state, others)
+        shared = self._broadcast(
+            method, cohort, number + 1, inputs, outcome.algorithm_state, others
+        )
         return self._trainer.launch(shared, cohort, (), Keeping(self.memories, {}, {}, cohort.ids))
 
     def _broadcast(
-        self, method: Method, number: int, inputs: ServerInputs, memory: Parts, others: Named
+        self,
+        method: Method,
+        cohort: CohortChunks,
+        number: int,
+        inputs: ServerInputs,
+        memory: Parts,
+        others: Named,
     ) -> Broadcast:
         placement, inputs = self.placement, self._exchange.inputs(inputs, memory)
+        if attack := method.attack:
+            rows, seed = bucket(max(len(cohort.ids), 1)), cohort.round_seed.seed
+            inputs = inputs._replace(extras=attack.briefing(cohort.ids, rows, seed, number))
         if inputs.keys is not None:
             inputs = inputs._replace(keys=placement.agree([inputs.keys])[0])
         if placement.plan.aggregate == "device":
@@ -220,6 +238,17 @@ class SimulatedRounds:
         for name, table in tables.items():
             refuse_unfit(name, table, self._packings[name], "this simulation")
         return tables
+
+
+def _poisoned(data: FederatedData, attack: Attack | None) -> FederatedData:
+    if attack is None:
+        return data
+    data.indices_of(attack.ids)  # It raises for an id that no client has.
+    return (
+        data
+        if type(attack).labels is Attack.labels
+        else data.with_labels(attack.ids, attack.labels)
+    )
 
 
 def _refuse_shared_statistics(model: Model, roles: Roles) -> None:

@@ -17,7 +17,7 @@ from fedstate.simulation.rounds import Method
 from fedstate.simulation.training.steps import Steps
 
 # What every run had whose checkpoints do not name these.
-_UNNAMED = {"algorithm": FedAvg(), "choice of personal weights": []}
+_UNNAMED = {"algorithm": FedAvg(), "choice of personal weights": [], "attack": None}
 
 
 def identity_of(
@@ -33,6 +33,7 @@ def identity_of(
         "client setting": (method.client, sampler.size),
         "transform_updates": method.transform,
         "algorithm": method.algorithm,
+        "attack": method.attack,
     }
     outline = model.outline() | identity.outline_of_server(server)
     outline |= {"seed": seed, "choice of personal weights": sorted(steps.roles.personal)}

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from fedstate.algorithms.base import Algorithm, FedAvg
+from fedstate.attacks import Attack
 from fedstate.backends import NUMPY, Device, Nest
 from fedstate.backends.compiled import CompiledBackend
 from fedstate.checkpoint.files import Path
@@ -75,6 +76,7 @@ class Simulation:
         plan: Fields of the plan to set, instead of leaving them to its rules.
         client_weights: `{id: weight}`, or a function of a client's id and number of rows. By
             default a client's weight is its number of rows.
+        attack: One of `fs.attacks`, which makes some clients hostile.
         transform_updates: `fn(deltas, ids)` returns changed deltas before they are aggregated.
             `deltas` has a NumPy array for each trainable weight, with a row for each of `ids`.
 
@@ -100,6 +102,7 @@ class Simulation:
         device: Device = None,
         plan: Plan = _PLAN,
         client_weights: ClientWeights = None,
+        attack: Attack | None = None,
         transform_updates: UpdatesFunction | None = None,
     ) -> None:
         self._data = instance("data", data, FederatedData, "fs.FederatedData.from_clients(...)")
@@ -108,6 +111,7 @@ class Simulation:
             instance("server", server, Server, "fs.Server(optimizer=...)"),
             instance("algorithm", algorithm, Algorithm, "fs.algorithms.scaffold()"),
             transform_updates,
+            None if attack is None else instance("attack", attack, Attack, "fs.attacks.alie(ids)"),
         )
         self._wanted = instance("plan", plan, Plan, "fs.Plan(chunk_size=8)")
         self._seed = whole("seed", seed)
@@ -383,7 +387,7 @@ class Simulation:
             weight_tables(states, self._roles),
             self._rounds.rate(client, number),
             self._sampler.round_seed(self._seed, number, self._placement.agree),
-            self._rounds.resident if data is self._data else None,
+            self._rounds.resident if data is self._rounds.data else None,
         )
         return with_client_states(
             state, states.with_tables({**states.tables, FINE_TUNED: table}, ids)

@@ -1,8 +1,9 @@
-"""Keeps an optimizer's and a rule's arrays with their weights when those change their order."""
+"""Keeps an optimizer's and a rule's arrays with their weights when those move or rest."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 
@@ -11,6 +12,38 @@ from fedstate.state import nests
 from fedstate.state.containers import ModelWeights, ServerState, placed
 from fedstate.state.places import Places
 from fedstate.state.validation import Template, WeightMismatchError
+
+
+class Resting(NamedTuple):
+    """Of lists with an array for each of `shapes`, only the entries at `used` take part."""
+
+    shapes: list[tuple[int, ...]]
+    used: Sequence[int]
+
+    def in_use(self, nest: Nest) -> Nest:
+        found, structure = nests.flatten(nest, self._follows_weights)
+        return structure.unflatten(
+            type(x)(x[slot] for slot in self.used) if self._follows_weights(x) else x for x in found
+        )
+
+    def merged(self, old: Nest, new: Nest) -> Nest:
+        """`new`, which has the form of `in_use(old)`, with the entries that rested."""
+        (found, structure), fresh = (
+            nests.flatten(old, self._follows_weights),
+            iter(nests.leaves_of(new)),
+        )
+
+        def renewed(part: Nest) -> Nest:
+            if not self._follows_weights(part):
+                return next(fresh)
+            own = {slot: next(fresh) for slot in self.used}
+            return type(part)(own.get(slot, x) for slot, x in enumerate(part))
+
+        return structure.unflatten(map(renewed, found))
+
+    def _follows_weights(self, nest: Nest) -> bool:
+        is_list = type(nest) in (list, tuple)
+        return is_list and [getattr(item, "shape", None) for item in nest] == self.shapes
 
 
 def in_order(state: ServerState, order: Sequence[int]) -> ServerState:
@@ -23,16 +56,7 @@ def in_order(state: ServerState, order: Sequence[int]) -> ServerState:
     slots = {leaf: slot for slot, leaf in enumerate(floats)}
     moved, shapes = [slots[i] for i in order if i in slots], [specs[i].shape for i in floats]
 
-    def follows_weights(nest: Nest) -> bool:
-        is_list = type(nest) in (list, tuple)
-        return is_list and [getattr(item, "shape", None) for item in nest] == shapes
-
-    def reordered(nest: Nest) -> Nest:
-        found, structure = nests.flatten(nest, follows_weights)
-        return structure.unflatten(
-            type(x)(x[slot] for slot in moved) if follows_weights(x) else x for x in found
-        )
-
+    reordered = Resting(shapes, moved).in_use
     return attrs.evolve(
         state,
         optimizer_state=reordered(state.optimizer_state),

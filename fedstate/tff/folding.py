@@ -15,7 +15,13 @@ from fedstate.folds.aggregator import Aggregator
 from fedstate.folds.cohort import Selection
 from fedstate.optimizers import Optimizer
 from fedstate.privacy import accounting
-from fedstate.server.channels import ChannelState, Contributions, ServerInputs, model_channels
+from fedstate.server.channels import (
+    ChannelState,
+    Contributions,
+    ServerInputs,
+    first_rule_state,
+    model_channels,
+)
 from fedstate.server.fold import Fold, Outcome
 from fedstate.server.layout import TRAINABLE, Layout
 from fedstate.server.report import with_free_names
@@ -49,6 +55,7 @@ class FederatedFold:
         self.layout, self._aggregator, self._private = layout, aggregator, aggregator.private_rule
         self.fold = Fold(OPS, model_channels(layout, aggregator, optimizer))
         self._gathers = bool(self.fold.held)
+        self._first_rule_state = first_rule_state(aggregator, layout)
 
     def sent(self, deltas: Mapping[str, list[Array]], weight: Array) -> Sent:
         channels = [deltas[channel.name] for channel in self.fold.channels]
@@ -59,7 +66,7 @@ class FederatedFold:
         return self.layout.replace(old, {k: c.values or [] for k, c in outcome.channels.items()})
 
     def first_state(self) -> Nest:
-        state = as_tensors(self._aggregator.initialize())
+        state = as_tensors(self._first_rule_state)
         return self._with_ledger(state, with_open_length(accounting.empty_ledger()))
 
     def aggregate(self, state: Nest, sent: TffObject) -> Nest:
@@ -119,8 +126,8 @@ class FederatedFold:
         weights = OPS.guarded(weights, is_valid, "a client's weight is negative or not finite")
         channels = {c.name: x for c, x in zip(self.fold.channels, sent.channels, strict=True)}
         clients = Contributions(channels, weights, OPS.positions(weights))
-        partial, sound = self.fold.add(self._for_deltas(state), partial, clients, screen=True)
-        return partial, OPS.count((weights > 0) & ~sound)
+        partial, findings = self.fold.add(self._for_deltas(state), partial, clients, screen=True)
+        return partial, OPS.count((weights > 0) & ~findings.sound)
 
     def _for_deltas(self, state: Nest) -> ServerInputs:
         """The clients send deltas, so all that they need of the server is the rule's state."""
@@ -128,7 +135,7 @@ class FederatedFold:
         return ServerInputs(channels | {TRAINABLE: ChannelState(None, state)})
 
     def _no_sums(self) -> Nest:
-        start = self.fold.start(self._for_deltas(as_tensors(self._aggregator.initialize())))
+        start = self.fold.start(self._for_deltas(as_tensors(self._first_rule_state)))
         return start, OPS.cast(0, dtypes.INT32)
 
     def _add(self, sums: Nest, client: tuple[Sent, Nest]) -> Nest:

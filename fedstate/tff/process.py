@@ -65,7 +65,7 @@ def build_process(
     data_type = tff.SequenceType(tff.types.tensorflow_to_type(model.input_spec))
 
     def first_state(weights: ModelWeights, broadcast_state: Nest) -> ServerState:
-        slots = as_tensors(server.optimizer.initialize(OPS, layout.split(layout.specs)[TRAINABLE]))
+        slots = as_tensors(server.optimizer.initialize(OPS, layout.trainable_specs))
         return ServerState(weights, slots, folding.first_state(), broadcast_state, tf.constant(0))
 
     @tff.federated_computation

@@ -31,6 +31,19 @@ RULES = {
         a.zeroed(a.clipped(a.median(), a.adaptive(3, 0.5)), 2.1),
         lambda x, w: np.median(oracles.clip(oracles.zero(x, 2.1), 3), 0),
     ),
+    "mixed_median": (a.mixed(a.median(), 2), lambda x, w: np.median(oracles.mix(x, 2), 0)),
+    "mixed_clipped": (
+        a.mixed(a.clipped(a.mean(), 0.9), 1),
+        lambda x, w: oracles.mean(oracles.clip(oracles.mix(x, 1), 0.9), w),
+    ),
+    "rank_clipped": (
+        a.rank_clipped(a.mixed(a.trimmed_mean(0.2), 1), 2),
+        lambda x, w: oracles.trimmed_mean(oracles.mix(oracles.rank_clip(x, 2), 1), 0.2),
+    ),
+    "one_bucket": (a.bucketed(a.median(), 500), lambda x, w: x.mean(0)),
+    "buckets_of_one": (a.bucketed(a.krum(1, 2), 1), lambda x, w: oracles.krum(x, 1, 2)),
+    "centered": (a.centered_clipping(3), lambda x, w: oracles.centered_clipping(x, 3)),
+    "centered_thrice": (a.centered_clipping(2, 3), lambda x, w: oracles.centered_clipping(x, 2, 3)),
     "private_mean": (a.private_mean(3, 0, 5), lambda x, w: oracles.clip(x, 3).sum(0) / 5),
     "from_function": (
         a.from_function(lambda x, w: np.dot(w, x) / len(x)),
@@ -97,7 +110,7 @@ def test_any_chunking_and_merge_order_agree(engine, rule, oracle):
     ops, template = backends.named(engine.name), Template(as_leaves(x[0]))
     fold = Fold(ops, [Channel("delta", template.specs, rule)])
     keys = rule.private_rule and rule.private_rule.draw_keys(4, 0)
-    inputs = ServerInputs({"delta": ChannelState(None, rule.initialize())}, keys)
+    inputs = ServerInputs({"delta": ChannelState(None, rule.initialize_for(template.specs))}, keys)
 
     def add(partial, rows):
         values = engine.nest(as_leaves(x[rows]))

@@ -25,8 +25,24 @@ def one_round(rule, trainables, non_trainables=None):
         (a.trimmed_mean(0.2), 1.466667, {"trimmed": 1}),
         (a.krum(1), 1.1, {"selected": ["c1"]}),
         (a.krum(1, 2), 1.05, {"selected": ["c0", "c1"]}),
-        (a.clipped(a.mean(), 1.5), 1.28, {"clip_norm": 1.5, "clipped": 2}),
-        (a.zeroed(a.mean(), 2), 1.08, {"zero_norm": 2, "zeroed": 1}),
+        (
+            a.clipped(a.mean(), 1.5),
+            1.28,
+            {"clip_norm": 1.5, "clipped": 2, "clipped_clients": ["c3", "c4"]},
+        ),
+        (a.zeroed(a.mean(), 2), 1.08, {"zero_norm": 2, "zeroed": 1, "zeroed_clients": ["c4"]}),
+        (a.mixed(a.median(), 1), 1.35, {}),
+        (
+            a.mixed(a.zeroed(a.mean(), 2), 1),
+            1.08,
+            {"zero_norm": 2, "zeroed": 1, "zeroed_clients": ["c4"]},
+        ),
+        (
+            a.rank_clipped(a.mean(), 1),
+            1.48,
+            {"clip_norm": 2, "clipped": 1, "clipped_clients": ["c4"]},
+        ),
+        (a.centered_clipping(2), 1.48, {}),
     ],
 )
 def test_known_results_and_measurements(arrays, rule, expected, measured, extra):
@@ -104,12 +120,19 @@ def test_an_adaptive_norm_rises_towards_the_clients(arrays):
 
 def test_nested_wrappers_keep_both_measurements():
     _, report = one_round(a.clipped(a.clipped(a.mean(), 1), 2), [np.array(1.5)])
-    assert report.measurements == dict(clip_norm=2, clipped=0, inner_clip_norm=1, inner_clipped=1)
+    assert report.measurements == dict(
+        clip_norm=2,
+        clipped=0,
+        clipped_clients=[],
+        inner_clip_norm=1,
+        inner_clipped=1,
+        inner_clipped_clients=["c0"],
+    )
 
 
 def test_order_statistics_need_a_quarter_of_the_cohort_at_most():
     x = np.random.default_rng(0).random((32, 500_000), "f4")
-    for rule in (a.median(), a.trimmed_mean(0.1), a.krum(3), a.bulyan(3)):
+    for rule in (a.median(), a.trimmed_mean(0.1), a.krum(3), a.bulyan(3), a.mixed(a.median(), 3)):
         assert peak_bytes(lambda r=rule: fs.aggregate(list(x), aggregator=r)) < x.nbytes / 4
 
 
@@ -151,9 +174,100 @@ def test_a_users_fold_works_inside_a_wrapper(engine):
         lambda: a.clipped(a.mean(), 0),
         lambda: a.zeroed(a.mean(), np.nan),
         lambda: a.adaptive(1, 1.5),
+        lambda: a.mixed(a.mean(), -1),
+        lambda: a.bucketed(a.mean(), 0),
+        lambda: a.centered_clipping(0),
+        lambda: a.centered_clipping(1, 0),
         lambda: fs.aggregate([np.ones(3)], aggregator=a.from_function(lambda x, w: x)),
     ],
 )
 def test_bad_settings_raise(make):
     with pytest.raises(ValueError, match="must"):
         make()
+
+
+@pytest.mark.parametrize("wrap", [a.mixed, a.bucketed, a.rank_clipped])
+def test_no_wrapper_lets_clients_change_each_other_under_a_private_rule(wrap):
+    with pytest.raises(ValueError, match="no guarantee"):
+        wrap(a.clipped(a.private_mean(1, 1, 5), 2), 2)
+
+
+def test_buckets_split_the_cohort_anew_each_round_and_alike_on_every_backend(engine):
+    def buckets(arrays, seed=0):
+        seen = []
+        rule = a.from_function(lambda x, w: seen.append((x.copy(), w)) or x[0] * 0)
+        server = fs.Server(a.bucketed(rule, 3, seed))
+        state = server.initialize(fs.ModelWeights([arrays(np.zeros(8), "f4")]))
+        for _ in range(2):
+            state, _ = server.next(
+                state, [update([arrays(x, "f4")], i + 1) for i, x in enumerate(np.eye(8))]
+            )
+        return seen
+
+    (first, weights), (second, _) = buckets(np.asarray)
+    assert (
+        np.count_nonzero(first, 1).tolist() == [3, 3, 2] and (np.count_nonzero(first, 0) == 1).all()
+    )
+    assert_close(first.sum(1), np.ones(3))
+    assert weights.tolist() == ((first > 0) @ np.arange(1, 9)).tolist()
+    assert (first != second).any() and (first != buckets(np.asarray, seed=1)[0][0]).any()
+    x = np.random.default_rng(0).normal(size=(8, 5)).astype("f4")
+    found = fs.aggregate(fs.Stacked(engine(x)), aggregator=a.bucketed(a.median(), 3))
+    assert_close(found, np.median(first @ x, 0))
+
+
+def test_a_selected_bucket_names_all_its_clients(engine):
+    values = [engine(x) for x in 2.0 ** np.arange(6)]
+    state, report = one_round(a.bucketed(a.krum(0), 2), values)
+    first, second = (int(name[1:]) for name in report.measurements["selected"])
+    assert_close(state.model, [(2**first + 2**second) / 2])
+
+
+@pytest.mark.parametrize("iterations", [1, 2])
+def test_centered_clipping_goes_on_from_its_last_result_after_a_checkpoint(
+    engine, iterations, tmp_path
+):
+    x = np.random.default_rng(0).normal(3, size=(3, 5, 4)).astype("f4")
+    server = fs.Server(a.zeroed(a.centered_clipping(1.5, iterations), 99))
+    state, centre, total = (
+        server.initialize(fs.ModelWeights({"w": engine(np.zeros(4), "f4")})),
+        0,
+        0,
+    )
+    for deltas in x:
+        sent = [update({"w": state.model.trainable["w"] + engine(row)}) for row in deltas]
+        fs.checkpoint.save(tmp_path / "state", server.next(state, sent)[0])
+        state = fs.checkpoint.load(tmp_path / "state", like=state)
+        total = total + (
+            centre := oracles.centered_clipping(deltas.astype(float), 1.5, iterations, centre)
+        )
+        assert_close(state.model, [total])
+
+
+@pytest.mark.parametrize("flavour", ["plain", "ties", "outliers", "nan"])
+@pytest.mark.filterwarnings("ignore:dropped client")
+def test_a_large_cohort_needs_no_matrix_of_all_pairs(engine, flavour):
+    x = np.random.default_rng(0).normal(50, size=(1100, 3)).astype("f4")
+    x[:40] = {"plain": x[:40], "ties": x[40:80], "outliers": 1e30 * x[:40], "nan": np.nan}[flavour]
+    sound = x[np.isfinite(x).all(1)].astype(float)
+    assert_close(
+        fs.aggregate(fs.Stacked(engine(x)), None, a.krum(50, 2)), oracles.krum(sound, 50, 2)
+    )
+    # A distance that overflows is infinitely far, and does not pull.
+    near = oracles.geometric_median(sound[np.abs(sound).max(1) < 1e20])
+    assert_close(fs.aggregate(fs.Stacked(engine(x)), None, a.geometric_median()), near, 1e-4)
+
+
+@pytest.mark.parametrize("rule", [a.krum(10), a.geometric_median()], ids=repr)
+def test_memory_is_linear_in_a_large_cohort(rule):
+    x = np.random.default_rng(0).random((6000, 20), "f4")
+    fs.aggregate(x[:1100], None, rule)
+    assert peak_bytes(lambda: fs.aggregate(x, None, rule)) < 6000**2 * 4 / 3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_bulyan_selects_as_if_it_scored_anew_each_time(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(90, 4)) * rng.choice([1, 1e3, 1e30], (90, 1), p=[0.85, 0.1, 0.05])
+    x[:20] = x[20:40] if seed % 2 else x[:20]
+    assert_close(fs.aggregate(x, None, a.bulyan(2 + 3 * seed)), oracles.bulyan(x, 2 + 3 * seed))

@@ -7,7 +7,7 @@ import pytest
 from support import assert_close, python
 
 import fedstate as fs
-from fedstate.backends.cpu import host_rows, threads, tile_kernels
+from fedstate.backends.cpu import jobs, passes, threads
 from fedstate.backends.networks import network
 from fedstate.backends.tiles import Spec, tiling
 
@@ -37,9 +37,9 @@ def test_tiles_cover_each_value_once_and_in_order(seed):
 @pytest.mark.parametrize("stacked", [False, True])
 def test_threads_tiles_and_networks_agree_with_plain_numpy(clients, stacked, monkeypatch):
     monkeypatch.setattr(threads, "_LEAST_VALUES", 1)
-    monkeypatch.setattr(host_rows, "TILE_WIDTH", 1500)
-    monkeypatch.setattr(host_rows, "TILE_VALUES", 40_000)
-    monkeypatch.setattr(tile_kernels, "_NETWORK_COLUMNS_PER_ROW", 1)
+    monkeypatch.setattr(jobs, "TILE_WIDTH", 1500)
+    monkeypatch.setattr(jobs, "TILE_VALUES", 40_000)
+    monkeypatch.setattr(passes, "_ROW_BYTES", 1024)
     rng = np.random.default_rng(clients)
     shapes = [(2, 4001), (7,), (), (0, 3), (300, 90), (5, 5)]
     leaves = [rng.normal(size=(clients, *shape)).astype("f4") for shape in shapes]
@@ -112,7 +112,8 @@ def test_tensorflow_multiplies_in_full_precision_on_hardware_that_rounds(monkeyp
     monkeypatch.setattr(tf, "matmul", lambda a, b: matmul(rounded(a), rounded(b)))
     monkeypatch.setattr(products, "_has_accelerator", lambda: True)
     x = np.random.default_rng(0).normal(size=(5, 50)).astype("f4")
-    assert_close(fs.backends.named("tensorflow").gram(tf.constant(x)), x.astype(float) @ x.T)
+    gram, _ = fs.backends.named("tensorflow").gram([tf.constant(x)], tf.zeros(5))
+    assert_close(gram, x.astype(float) @ x.T)
 
 
 def test_tensorflow_reports_a_devices_limit_less_what_is_in_use(monkeypatch):

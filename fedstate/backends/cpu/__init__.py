@@ -1,1 +1,1 @@
-"""NumPy on every core, for arrays in host memory."""
+"""NumPy and Numba on every core, for arrays in host memory."""

@@ -1,21 +1,28 @@
-"""NumPy: for updates in host memory. It reads them where they lie, in tiles, on every core."""
+"""NumPy and Numba: for updates in host memory, which are read where they lie, on every core."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-import attrs
 import numpy as np
 
 from fedstate.backends import dtypes
 from fedstate.backends.base import Array, Nest, T
-from fedstate.backends.cpu import host_rows, sums, threads, tile_kernels
-from fedstate.backends.cpu.host_leaves import Flat, Reader, specs_of
-from fedstate.backends.cpu.host_rows import HostRows, Workspace
+from fedstate.backends.cpu import elementwise, steps
+from fedstate.backends.cpu.host_leaves import Flat, specs_of
+from fedstate.backends.cpu.host_rows import HostRows
+from fedstate.backends.cpu.sources import Block, Sources
 from fedstate.backends.kernels import Backend, Rows
-from fedstate.backends.tiles import Spec, Tile, tiling
+from fedstate.backends.tiles import Spec
+from fedstate.settings import imported_on_use
+
+if TYPE_CHECKING:
+    from fedstate.backends.cpu import passes
+else:
+    passes = imported_on_use("fedstate.backends.cpu.passes")
 
 
 class NumpyBackend(Backend):
@@ -26,6 +33,7 @@ class NumpyBackend(Backend):
     def __init__(self) -> None:
         self.use_numpy_names(np)
         self.take, self.sum, self.all = _take, _reduction(np.add), _reduction(np.logical_and)
+        self.argsort = functools.partial(np.argsort, kind="stable")
         # A small round would spend much of its time on these.
         self._zeros = functools.lru_cache(64)(super().zeros)
         self.working_specs = functools.lru_cache(64)(super().working_specs)  # type: ignore[method-assign]
@@ -74,63 +82,50 @@ class NumpyBackend(Backend):
         return np.random.default_rng(key.view(np.uint32)).standard_normal(shape, dtype)
 
     def deltas(
-        self,
-        values: Nest,
-        origin: Sequence[Array] | None,
-        specs: tuple[Spec, ...],
-        stacked: bool,
-        is_finite: bool,
+        self, values: Nest, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
     ) -> Rows:
-        blocks = HostRows.of(self, values).blocks if stacked else [(one, None) for one in values]
         clients = len(values[0]) if stacked and values else len(values)
-        return HostRows(self, specs, blocks, clients, origin, is_finite=is_finite)
+        block = Block(values, clients, stacked, from_origin=bool(origin))
+        return HostRows(Sources(self, specs, [block], origin), (steps.identity(clients),))
 
     def leaf_specs(self, rows: Rows) -> tuple[Spec, ...]:
         return self.working_specs(HostRows.of(self, rows).specs)
 
     def keep(self, rows: Rows, mask: Array) -> Rows:
-        return HostRows.of(self, rows).select(mask)
+        return HostRows.of(self, rows).kept(mask)
 
     def keep_entries(self, vector: Array, mask: Array) -> Array:
         return vector[mask]
 
     def scale(self, rows: Rows, factors: Array) -> Rows:
+        return HostRows.of(self, rows).scaled(factors) if rows else rows
+
+    def shift(self, rows: Rows, centre: Sequence[Array]) -> Rows:
         host = HostRows.of(self, rows)
-        if (factors == 1).all():
-            return host
-        return host.with_scales(factors if host.scales is None else host.scales * factors)
+        both = HostRows.joined([host, HostRows.of(self, [x[None] for x in centre])])
+        return both.then(steps.subtracting_last(host.clients)) if rows else rows
+
+    def mix(self, rows: Rows, members: Array, shares: Array) -> Rows:
+        return HostRows.of(self, rows).then(*steps.mixing(members, shares)) if rows else rows
 
     def join(self, chunks: Sequence[Rows]) -> Rows:
-        hosts = [HostRows.of(self, chunk) for chunk in chunks]
-        scales = [np.ones(h.clients) if h.scales is None else h.scales for h in hosts]
-        return attrs.evolve(
-            hosts[0],
-            blocks=[block for host in hosts for block in host.blocks],
-            clients=sum(host.clients for host in hosts),
-            scales=np.concatenate(scales) if any(h.scales is not None for h in hosts) else None,
-        )
+        return HostRows.joined([HostRows.of(self, chunk) for chunk in chunks])
+
+    def sample(self, rows: Rows) -> Rows:
+        (parts,) = passes.each(HostRows.of(self, rows), lambda x: [y for _, y in x], last_only=True)
+        return parts
 
     def as_matrix(self, rows: Rows, present: Array, dtype: np.dtype) -> Array:
-        host = HostRows.of(self, rows).select(present)
-        ends = np.cumsum([0, *(spec.size for spec in host.specs)])
-        matrix = np.empty((host.clients, ends[-1]), dtype)
-        for leaf in range(len(host)):
-            host.read_leaf(leaf, matrix[:, ends[leaf] : ends[leaf + 1]])
-        return matrix
+        host = HostRows.of(self, rows).kept(present)
+        flat, plan = passes.mapped(host, lambda columns: columns, host.clients)
+        if len(flat) == 1:
+            return flat.popitem()[1].astype(dtype, copy=False)
+        return np.concatenate(
+            [flat[kind][:, span] for kind, span, _ in plan.places], 1, dtype=dtype
+        )
 
     def map_columns(self, function: Callable[[Array], Array], rows: Rows) -> list[Array]:
-        host = HostRows.of(self, rows)
-        plan, thread_count = host.plan()
-        if (matrix := host.small_matrix(plan)) is not None:
-            return Flat({plan.tiles[0].dtype: np.array(function(matrix), matrix.dtype)}, plan)
-        flat = host.allocate(plan)
-
-        def work(tiles: Sequence[Tile]) -> None:
-            for tile, columns in host.each(tiles):
-                flat[tile.dtype][tile.span] = function(columns)
-
-        threads.share(work, plan.tiles, thread_count)
-        return Flat(flat, plan)
+        return Flat(*passes.mapped(HostRows.of(self, rows), function))
 
     def reduce_columns(
         self,
@@ -139,40 +134,16 @@ class NumpyBackend(Backend):
         rows: Rows,
         start: T,
     ) -> T:
-        host = HostRows.of(self, rows)
-        plan, thread_count = host.plan()
-
-        def work(tiles: Sequence[Tile]) -> T:
-            return functools.reduce(combine, (function(x) for _, x in host.each(tiles)), start)
-
-        return functools.reduce(combine, threads.share(work, plan.tiles, thread_count))
+        parts = passes.each(
+            HostRows.of(self, rows),
+            lambda tiles: functools.reduce(combine, (function(x) for _, x in tiles), start),
+        )
+        return functools.reduce(combine, parts)
 
     def map_leaves(
         self, function: Callable[..., Sequence[Array]], outputs: int, *operands: Sequence[Array]
     ) -> list[list[Array]]:
-        plan = tiling(specs_of(operands[0]), host_rows.TILE_WIDTH)
-        readers = [Reader(leaves, plan.specs) for leaves in operands]
-        if len(plan.tiles) == len(plan.sizes) == 1:
-            (tile,) = plan.tiles
-            given = [read(tile) for read in readers]
-            pairs = zip(function(*given), given, strict=False)
-            return [Flat({tile.dtype: np.array(x, self.dtype(old))}, plan) for x, old in pairs]
-        flats = [
-            {
-                kind: np.empty(plan.sizes[kind], self.dtype(leaves[leaf]))
-                for kind, leaf in plan.first_leaves.items()
-            }
-            for leaves in operands[:outputs]
-        ]
-
-        def work(tiles: Sequence[Tile]) -> None:
-            for tile in tiles:
-                results = function(*[read(tile) for read in readers])
-                for flat, result in zip(flats, results, strict=True):
-                    flat[tile.dtype][tile.span] = result
-
-        threads.share(work, plan.tiles, threads.threads_for(plan.size))
-        return [Flat(flat, plan) for flat in flats]
+        return elementwise.map_leaves(function, outputs, *operands)
 
     def weighted_sum(
         self,
@@ -181,67 +152,39 @@ class NumpyBackend(Backend):
         base: Sequence[Array] | None = None,
         base_factor: Array = 1,
     ) -> list[Array]:
-        host = HostRows.of(self, rows)
-        return sums.weighted_sum(host, factors, base, base_factor) if host.specs else []
+        if not (host := HostRows.of(self, rows)).specs:
+            return []
+        if len(host.steps) > 1:
+            total = passes.rank_means(host.then(steps.Step.of(factors[None])), 0, 1)
+            host, factors = HostRows.of(self, [x[None] for x in total]), np.ones(1)
+        if not np.count_nonzero(factors):
+            host, factors = (
+                HostRows.of(self, [x[None] for x in self.zeros(self.leaf_specs(host))]),
+                np.ones(1),
+            )
+        return passes.weighted_sum(host.scaled(factors).kept(factors != 0), base, base_factor)
 
     def squared_norms(self, rows: Rows, start: Array) -> Array:
-        host = HostRows.of(self, rows)
-        plan, thread_count = host.plan()
-        if (matrix := host.small_matrix(plan)) is not None:
-            return start + tile_kernels.row_squares(matrix)
+        return start + passes.sizes(HostRows.of(self, rows), squares=True) if rows else start
 
-        def work(tiles: Sequence[Tile]) -> Array:
-            total, workspace = np.zeros_like(start), Workspace(host, tiles)
-            for tile in tiles:
-                if isinstance(views := host.views(tile), list):
-                    total += [np.dot(view, view) for view in views]
-                else:
-                    columns = workspace.read(host, tile) if views is None else views
-                    total += tile_kernels.row_squares(columns)
-            return total
-
-        return sum(threads.share(work, plan.tiles, thread_count), start)
+    def largest_sizes(self, rows: Rows, zeros: Array) -> Array:
+        return zeros + passes.sizes(HostRows.of(self, rows), squares=False) if rows else zeros
 
     def sort_columns(self, columns: Array, present: Array) -> Array:
-        matrix, rows = tile_kernels.ranks(columns, 0, len(columns))
-        return matrix[rows]
+        (width,), host = columns.shape[1:], [[row] for row in columns]
+        rows = self.deltas(host, None, (Spec(columns.dtype, (width,)),), stacked=False)
+        return passes.sorted_columns(HostRows.of(self, rows))
 
-    def rank_mean(self, columns: Array, present: Array, first: Array, last: Array) -> Array:
-        matrix, rows = tile_kernels.ranks(columns, int(first), int(last))
-        # Dividing first keeps a sum of huge values finite.
-        if len(rows) <= 2:
-            return matrix[rows[0]] / 2 + matrix[rows[1]] / 2 if rows[1:] else matrix[rows[0]]
-        shares = np.zeros(len(matrix), columns.dtype)
-        shares[rows] = 1 / len(rows)
-        return shares @ matrix
+    def rank_means(self, rows: Rows, present: Array, first: Array, last: Array) -> list[Array]:
+        return passes.rank_means(HostRows.of(self, rows).kept(present), int(first), int(last))
 
-    def gram(self, columns: Array) -> Array:
-        return tile_kernels.gram(columns)
-
-    def row_sums(self, columns: Array) -> Array:
-        return columns @ np.ones(columns.shape[1], columns.dtype)
+    def gram(self, rows: Rows, zeros: Array, centre: Array = None) -> tuple[Array, Array]:
+        if not rows:
+            return zeros[:, None] + zeros, zeros
+        return passes.gram(HostRows.of(self, rows), -1 if centre is None else int(centre))
 
     def all_finite(self, leaves: Sequence[Array]) -> Array:
-        if buffers := Flat.buffers(leaves, None):
-            leaves = [*buffers.values()]
-        if len(leaves) == 1 and leaves[0].size <= host_rows.TILE_WIDTH:
-            return np.bool_(_is_finite(leaves[0]))
-        plan = tiling(specs_of(leaves), host_rows.TILE_WIDTH)
-        read = Reader(leaves, plan.specs)
-
-        def work(tiles: Sequence[Tile]) -> bool:
-            with np.errstate(all="ignore"):
-                # A sum of squares is the fastest pass, but it can overflow where no value does.
-                columns = map(read, tiles)
-                return all(
-                    (x.dtype.char in "fd" and np.isfinite(x @ x)) or _is_finite(x) for x in columns
-                )
-
-        return np.bool_(all(threads.share(work, plan.tiles, threads.threads_for(plan.size))))
-
-
-def _is_finite(array: np.ndarray) -> bool:
-    return np.count_nonzero(np.isfinite(array)) == array.size
+        return np.bool_(elementwise.all_finite(leaves))
 
 
 def _reduction(function: np.ufunc) -> Callable[..., Array]:

@@ -1,4 +1,4 @@
-"""Runs NumPy work on every core."""
+"""Runs work that releases the interpreter's lock on every core."""
 
 from __future__ import annotations
 
@@ -18,10 +18,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Beyond this many threads, memory and the interpreter lock are the limit.
-_MOST_THREADS = 8
-# Starting threads costs about as much as reading this many values.
-_LEAST_VALUES = 1 << 21
+# Starting a thread costs about as much as reading this many values.
+_LEAST_VALUES = 1 << 20
 
 
 class _SerialBlas:
@@ -60,7 +58,7 @@ def cores() -> int:
 
 
 def threads_for(values: int) -> int:
-    return 1 if values < _LEAST_VALUES else min(cores(), _MOST_THREADS)
+    return 1 if values < 2 * _LEAST_VALUES else min(cores(), values // _LEAST_VALUES)
 
 
 def share(work: Callable[[Sequence[Tile]], T], tiles: Sequence[Tile], threads: int) -> list[T]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import platform
 from collections.abc import Callable, Sequence
 
@@ -35,7 +36,8 @@ class TensorFlowBackend(CompiledBackend):
         )
         self.mean, self.any = tf.reduce_mean, tf.reduce_any
         self.expand_dims, self.zeros_like = tf.expand_dims, tf.zeros_like
-        self.sort, self.argsort = tf.sort, tf.argsort
+        self.sort, self.argsort = tf.sort, functools.partial(tf.argsort, stable=True)
+        self.cos, self.right_shift = tf.cos, tf.bitwise.right_shift
         self.take = lambda array, indices, axis=0: tf.gather(array, indices, axis=axis)
         self.reshape, self.transpose, self.broadcast_to = tf.reshape, tf.transpose, tf.broadcast_to
         self.concatenate, self.stack = tf.concat, tf.stack

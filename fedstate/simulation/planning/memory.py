@@ -47,7 +47,7 @@ class Memory:
 
     def __init__(self, model: Model, job: Job, device: Device) -> None:
         self._model, self._job = model, job
-        sizes = [spec.size * spec.dtype.itemsize for spec in model.template.specs]
+        sizes = [spec.nbytes for spec in model.template.specs]
         first = model.template.structure.child(0).num_leaves
         self.changing_bytes = sum(sizes[:first]) + sum(sizes[first + i] for i in model.updated)
         self.held_bytes = 2 * job.holds_cohort * job.cohort * (self.changing_bytes + job.sent_bytes)

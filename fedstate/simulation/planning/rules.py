@@ -36,7 +36,7 @@ def make_plan(
     kind = ops.device_kind(device)
     on_cpu, is_jax = kind == "cpu", ops.name == "jax"
     is_even = len(schedule.batch_sizes) == 1
-    model_bytes = sum(spec.size * spec.dtype.itemsize for spec in model.template.specs)
+    model_bytes = sum(spec.nbytes for spec in model.template.specs)
     memory = Memory(model, job, device)
     if cluster:
         # The processes may differ in their free memory, but must have one plan.

@@ -94,8 +94,10 @@ class Trainer:
         def train_and_add(form: Form, shared: Broadcast, chunk: ChunkInput) -> ChunkResult:
             result = train(form, shared, chunk)
             assert isinstance(result.clients, Contributions)
-            partial, sound = fold.add(shared.server, None, result.clients, screen=True)
-            return result._replace(clients=Folded(partial, chunk.weights, chunk.positions, sound))
+            partial, findings = fold.add(shared.server, None, result.clients, screen=True)
+            return result._replace(
+                clients=Folded(partial, chunk.weights, chunk.positions, findings)
+            )
 
         def whole_round(form: Form, shared: Broadcast, chunk: ChunkInput) -> ChunkResult:
             result = train_and_add(form, shared, chunk)
