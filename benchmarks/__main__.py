@@ -54,7 +54,9 @@ ON_A_CPU: dict[str, Callable[[], None]] = {
         _chosen([*WORKLOADS]) if _WORKLOADS.value else ["mlp"], _PEERS.value
     ),
     "client_states": lambda: _module("algorithms").at_scale(),
-    "rules": lambda: _module("aggregation").beside_flower(),
+    "rules": lambda: _module("aggregation").beside_peers(),
+    "crowds": lambda: _module("aggregation").crowds(),
+    "first_calls": lambda: _module("aggregation").first_calls(),
     "sizes": lambda: _module("aggregation").other_sizes(),
     "calls": lambda: _module("calls").on_weights(),
     "models": lambda: _module("calls").on_models(),

@@ -18,6 +18,7 @@ PEERS = {
     "pfl": ["-m", "pip", "install", "torch==2.13.0", "pfl==0.6.0"],
     "tff": ["scripts/install_tff.py", "benchmarks"],
 }
+_ROBUST_PEERS = ["-m", "pip", "install", "byzfl==0.0.11", "byzpy==0.1.4", "qora-fl==0.4.0"]
 
 
 def run(workloads: Sequence[str], peers: Sequence[str], repeats: int) -> None:
@@ -73,7 +74,8 @@ def installed(peer: str) -> str:
     folder = ENVIRONMENTS / peer
     python = str(folder / "bin" / "python")
     if not python_of(peer):
-        for command in ([sys.executable, "-m", "venv", str(folder)], [python, *PEERS[peer]]):
+        install = _ROBUST_PEERS if peer == "robust" else PEERS[peer]
+        for command in ([sys.executable, "-m", "venv", str(folder)], [python, *install]):
             subprocess.run(command, cwd=ROOT, check=True, stdout=sys.stderr)
         (folder / "installed").touch()
     return python

@@ -169,3 +169,29 @@ def dense_shapes(layers: int, width: int) -> list[tuple[int, ...]]:
 def random_updates(shapes: list[tuple[int, ...]], clients: int) -> list[list[np.ndarray]]:
     rng = np.random.default_rng(0)
     return [[rng.random(shape, np.float32) for shape in shapes] for _ in range(clients)]
+
+
+class Cohort(NamedTuple):
+    """Random updates for the rules."""
+
+    clients: int
+    shapes: list[tuple[int, ...]]
+    dtype: str = "float32"
+
+    @property
+    def byzantine(self) -> int:
+        return max(self.clients // 10, 1)
+
+    def updates(self) -> list[list[np.ndarray]]:
+        updates = random_updates(self.shapes, self.clients)
+        return [[leaf.astype(self.dtype, copy=False) for leaf in one] for one in updates]
+
+
+COHORTS = {
+    "32 x ResNet-18": Cohort(32, resnet18_shapes()),
+    "5 x ResNet-18": Cohort(5, resnet18_shapes()),
+    "100 x 1M values": Cohort(100, [(1000, 1000)]),
+    "1,000 x 100k values": Cohort(1000, [(1000, 100)]),
+    "32 x 600 small leaves": Cohort(32, dense_shapes(300, 30)),
+    "32 x ResNet-18 in float16": Cohort(32, resnet18_shapes(), "float16"),
+}

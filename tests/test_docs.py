@@ -62,8 +62,10 @@ def test_two_processes(tmp_path):
 def test_the_mnist_examples(tmp_path, data_file):
     data = f"--data={data_file('mnist.npz')}"
     assert accuracies(tmp_path, "mnist", data, "--rounds=10")[0][-1] > 0.9
-    (mean, *robust), _ = accuracies(tmp_path, "attack", data, "--rounds=3")
-    assert mean < 0.6 < min(robust) and (tmp_path / "attack.png").exists()
+    grid = "--rules=mean,NNM median", "--attacks=sign flip", "--rounds=10"
+    _, printed = accuracies(tmp_path, "attack", data, *grid)
+    mean, robust = map(float, re.findall(r"\d\.\d+", printed))
+    assert mean < 0.5 < robust and (tmp_path / "attack.png").exists()
     (private,), printed = accuracies(tmp_path, "private", data, "--rounds=20")
     assert private > 0.6 and "epsilon 3.00" in printed
     writers = f"--writers={data_file('mnist_writers.npz')}"

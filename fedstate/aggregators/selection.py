@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import attrs
-import numpy as np
 
-from fedstate.aggregators.average import share
 from fedstate.aggregators.geometry import Geometry, from_distances
 from fedstate.aggregators.tournament import Tournament, neighbours
-from fedstate.backends import Array, Backend, dtypes
+from fedstate.backends import Array
 from fedstate.folds.aggregator import Aggregator, Context, Result, WholeCohort
 from fedstate.folds.cohort import Cohort, Selection, ranks
 from fedstate.settings import checked, whole
@@ -59,33 +57,9 @@ class Bulyan(WholeCohort):
         )
         chosen = cohort.present & ~last.left
         selected = cohort.keep(ops, chosen)
-        delta = ops.map_columns(
-            lambda x: (
-                _mean_around_median(ops, x, selected.present, spare)
-                + ops.cast(geometry.doubt, ops.dtype(x))
-            ),
-            selected.deltas,
-        )
+        doubtful = ops.scale(selected.deltas, context.number(selected.present) + geometry.doubt)
+        delta = ops.central_means(doubtful, selected.present, spare)
         return Result(delta, measurements={"selected": Selection(cohort.positions, chosen)})
-
-
-def _mean_around_median(ops: Backend, columns: Array, present: Array, spare: int) -> Array:
-    """Each column's mean without the `spare` values farthest from its median.
-
-    In sorted order the rest are adjacent; of two equally far values the lower stays.
-    """
-    ordered, n, dtype = ops.sort_columns(columns, present), ops.count(present), ops.dtype(columns)
-
-    def rank(index: Array) -> Array:
-        return ops.take(ordered, ops.maximum(ops.minimum(index, n - 1), 0), axis=0)
-
-    median = rank((n - 1) // 2) / 2 + rank(n // 2) / 2
-    lower, kept = ops.cast(np.arange(spare), dtypes.INT32), n - spare
-    drops_lower = median - rank(lower) > rank(lower + kept) - median
-    first = ops.cast(ops.sum(ops.cast(drops_lower, dtypes.INT32), 0), dtypes.INT32)
-    rows = ops.positions(present)[:, None]
-    inside = ops.where((rows >= first) & (rows < first + kept), ordered, ops.cast(0, dtype))
-    return ops.sum(inside * share(ops, ops.cast(1, dtype), ops.cast(kept, dtype)), 0)
 
 
 def krum(num_byzantine: int, num_selected: int = 1) -> Aggregator:

@@ -19,8 +19,8 @@ class Backend(Arrays):
     """A framework's operations, and its kernels.
 
     The arithmetic is in `weighted_sum`, `squared_norms`, `largest_sizes`, `rank_means`,
-    `sort_columns`, `gram` and `all_finite`. The other methods form, select and walk over the deltas
-    that those read.
+    `central_means`, `gram` and `all_finite`. The other methods form, select and walk over the
+    deltas that those read.
     """
 
     @abc.abstractmethod
@@ -108,10 +108,10 @@ class Backend(Arrays):
         """Each client's largest absolute value, in the dtype of `zeros`, which has one for each."""
 
     @abc.abstractmethod
-    def sort_columns(self, columns: Array, present: Array) -> Array:
-        """Each column in ascending order, with infinity in place of absent clients.
+    def central_means(self, rows: Rows, present: Array, spare: int) -> list[Array]:
+        """Each coordinate's mean without the `spare` values farthest from its median.
 
-        It may overwrite `columns`.
+        Of two equally far values the lower stays.
         """
 
     @abc.abstractmethod

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from fedstate.backends import offsets
+from fedstate.backends import dtypes, offsets
 from fedstate.backends.base import Array, T
 from fedstate.backends.kernels import Backend, Rows
 from fedstate.backends.networks import network
@@ -118,8 +118,24 @@ class StaticKernels(Backend):
             sums += self.cast(self.sum(columns, 1), dtype)
         return products / 2 + self.transpose(products) / 2, sums
 
-    def sort_columns(self, columns: Array, present: Array) -> Array:
-        return self._sorted(columns, present, stack=True)
+    def central_means(self, rows: Rows, present: Array, spare: int) -> list[Array]:
+        n, ranks = self.count(present), self.positions(present)[:, None]
+        lower, kept = self.cast(np.arange(spare), dtypes.INT32), n - spare
+
+        def mean(columns: Array) -> Array:
+            ordered, dtype = self._sorted(columns, present, stack=True), self.dtype(columns)
+
+            def rank(index: Array) -> Array:
+                return self.take(ordered, self.maximum(self.minimum(index, n - 1), 0), axis=0)
+
+            # In sorted order, the values that stay are adjacent.
+            median = rank((n - 1) // 2) / 2 + rank(n // 2) / 2
+            drops_lower = median - rank(lower) > rank(lower + kept) - median
+            first = self.cast(self.sum(self.cast(drops_lower, dtypes.INT32), 0), dtypes.INT32)
+            inside = self.keep_entries(ordered, (ranks >= first) & (ranks < first + kept))
+            return self.sum(inside * (1 / self.cast(self.maximum(kept, 1), dtype)), 0)
+
+        return self.map_columns(mean, rows)
 
     def rank_means(self, rows: Rows, present: Array, first: Array, last: Array) -> list[Array]:
         ranks = self.positions(present)

@@ -15,7 +15,7 @@ def test_the_accelerator_command_checks_and_times_on_a_cpu():
     command = [sys.executable, "-m", "benchmarks", "accelerator", "--device=cpu", "--peers="]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=480)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    assert done.stdout.count("| passed |") == 13 and done.stdout.count("| fedstate | cpu |") == 4
+    assert done.stdout.count("| passed |") == 17 and done.stdout.count("| fedstate | cpu |") == 4
 
 
 @needs_keras_3

@@ -170,10 +170,9 @@ class NumpyBackend(Backend):
     def largest_sizes(self, rows: Rows, zeros: Array) -> Array:
         return zeros + passes.sizes(HostRows.of(self, rows), squares=False) if rows else zeros
 
-    def sort_columns(self, columns: Array, present: Array) -> Array:
-        (width,), host = columns.shape[1:], [[row] for row in columns]
-        rows = self.deltas(host, None, (Spec(columns.dtype, (width,)),), stacked=False)
-        return passes.sorted_columns(HostRows.of(self, rows))
+    def central_means(self, rows: Rows, present: Array, spare: int) -> list[Array]:
+        host = HostRows.of(self, rows).kept(present)
+        return passes.rank_means(host, 0, host.clients - spare, is_central=True)
 
     def rank_means(self, rows: Rows, present: Array, first: Array, last: Array) -> list[Array]:
         return passes.rank_means(HostRows.of(self, rows).kept(present), int(first), int(last))

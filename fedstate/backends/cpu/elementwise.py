@@ -12,7 +12,7 @@ from fedstate.backends.cpu import threads
 from fedstate.backends.cpu.host_leaves import Flat, Reader, specs_of
 from fedstate.backends.tiles import Tile, tiling
 
-TILE_WIDTH = 1 << 17
+TILE_WIDTH = 1 << 16
 
 
 def map_leaves(

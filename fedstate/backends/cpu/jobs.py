@@ -76,13 +76,7 @@ def plan_of(host: HostRows) -> Tiling:
     return tiling(host.specs, min(part, width, TILE_WIDTH))
 
 
-def share(
-    host: HostRows,
-    plan: Tiling,
-    room: Room,
-    work: Callable[[Iterator[Task]], T],
-    in_one_thread: bool = False,
-) -> list[T]:
+def share(host: HostRows, plan: Tiling, room: Room, work: Callable[[Iterator[Task]], T]) -> list[T]:
     """The result of `work` on each thread's tasks. A task's tile is reused for the next."""
     sources, first = host.sources, host.steps[0]
     if not (plan.tiles and first.size):
@@ -121,7 +115,7 @@ def share(
                 job = Job(table, origin, edges, factors, *mixing, *ends)
                 yield Task(job, tile, width, dtype, span)
 
-    count = 1 if in_one_thread else threads.threads_for(first.size * plan.size)
+    count = threads.threads_for(first.size * plan.size)
     return threads.share(lambda tiles: work(tasks(tiles)), plan.tiles, count)
 
 

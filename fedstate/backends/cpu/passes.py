@@ -39,36 +39,19 @@ def weighted_sum(host: HostRows, base: Sequence[np.ndarray] | None, kept: float)
     return Flat(flat, plan)
 
 
-def rank_means(host: HostRows, first: int, last: int) -> Flat:
-    """As `Backend.rank_means`."""
-    plan, pairs = jobs.plan_of(host), ranks.merges(host.clients, first, last)
-    flat = _allocate(host, plan)
+def rank_means(host: HostRows, first: int, last: int, is_central: bool = False) -> Flat:
+    """As `Backend.rank_means`, or else as `central_means` of `last` values."""
+    plan, rows = jobs.plan_of(host), host.clients
+    pairs, flat = ranks.merges(rows, first, rows if is_central else last), _allocate(host, plan)
 
     def work(tasks: Iterator[Task]) -> None:
         for job, tile, width, dtype, span in tasks:
             means = flat[dtype][span]
-            if ranks.rank_means(job, tile, width, host.clients, pairs, first, last, means) != 0:
+            if ranks.rank_means(job, tile, width, rows, pairs, first, last, is_central, means) != 0:
                 means[0] = np.nan
 
     jobs.share(host, plan, _room(host, ranks.BLOCK, _ROW_BYTES, np.inf), work)
     return Flat(flat, plan)
-
-
-def sorted_columns(host: HostRows) -> np.ndarray:
-    """Of one leaf that is a vector."""
-    rows, result = host.clients, np.empty((host.clients, host.specs[0].size), host.specs[0].dtype)
-    pairs, room = ranks.merges(rows, 0, rows), _room(host, ranks.BLOCK, _ROW_BYTES, np.inf)
-
-    def work(tasks: Iterator[Task]) -> None:
-        for job, tile, width, _, span in tasks:
-            for start in range(0, span.stop - span.start, width):
-                own = result[:, span][:, start : start + width]
-                part = job._replace(start=job.start + start, stop=job.start + start + own.shape[1])
-                ranks.rank_means(part, tile, width, rows, pairs, 0, 0, own[0])
-                own[...] = tile[:rows, : own.shape[1]]
-
-    jobs.share(host, jobs.plan_of(host), room, work, in_one_thread=True)
-    return result
 
 
 def sizes(host: HostRows, squares: bool) -> np.ndarray:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-import ml_dtypes
 import numpy as np
 
 from fedstate.backends.cpu.fused.compiling import kernel
@@ -23,11 +22,7 @@ _HEAD = object.__basicsize__
 _TYPE, _DATA, _AXES, _SHAPE, _DTYPE, _FLAGS = (_HEAD + at for at in (-8, 0, 8, 16, 40, 48))
 _SCALAR_TYPE, _BYTE_ORDER = _HEAD, _HEAD + 10
 _C_CONTIGUOUS, _SWAPPED = 1, ord(">")
-_CLASSES = np.array(
-    [id(np.ndarray), id(np.float64), id(np.float32), id(np.float16), id(ml_dtypes.bfloat16)]
-)
-if not READS_FLOAT16:
-    _CLASSES[3] = 0
+_CLASSES = id(np.ndarray), id(np.float64), id(np.float32), id(np.float16) * READS_FLOAT16
 if sys.byteorder != "little" or sys.maxsize < 2**32:
     raise ImportError("fedstate's kernels need a 64-bit, little-endian machine")
 
@@ -44,7 +39,9 @@ def table_of(
         flags: 0, or `FROM_ORIGIN`.
     """
     table = np.fromiter(map(id, arrays), np.int64, len(arrays)).reshape(-1, len(sizes))
-    _describe(table, sizes, itemsizes, flags, _CLASSES)
+    # Whoever has an array of bfloat16 has imported this, which is slow.
+    bfloat16 = getattr(sys.modules.get("ml_dtypes"), "bfloat16", None)
+    _describe(table, sizes, itemsizes, flags, np.array([*_CLASSES, id(bfloat16)]))
     return table
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numba
 import xxhash
+from numba.core import caching
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -20,12 +21,20 @@ _SOURCES = xxhash.xxh32_hexdigest(
 )
 
 
+class _Cache(caching.FunctionCache):
+    """Loads a kernel without first importing all of Numba's library, which none of ours calls."""
+
+    def load_overload(self, sig: object, target_context: object) -> object:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+
+
 def kernel(function: Function) -> Function:
     """For a function that Python calls. It is cached beside its source, or in the user's cache."""
     function.__qualname__ += f"_{_SOURCES}"
     compiled = numba.njit(function, **_OPTIONS)
     with contextlib.suppress(RuntimeError):  # Neither folder can be written to.
-        compiled.enable_caching()
+        compiled._cache = _Cache(function)
     return compiled
 
 

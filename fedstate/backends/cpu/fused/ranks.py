@@ -10,10 +10,11 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from llvmlite import ir
 
 from fedstate.backends.cpu.fused.compiling import kernel
 from fedstate.backends.cpu.fused.reading import Job, copy_bytes, read_tile
-from fedstate.backends.cpu.fused.vectors import VECTOR_BYTES, Emitter, Value, inner_loop
+from fedstate.backends.cpu.fused.vectors import ADDRESS, VECTOR_BYTES, Emitter, Value, inner_loop
 from fedstate.backends.networks import Comparator, network
 
 BLOCK = 8
@@ -68,6 +69,24 @@ def _mean(e: Emitter, first: Value, stride: Value, count: Value, share: Value) -
         e.store(e.at(first, offset), total.value)
 
 
+@inner_loop
+def _keep_central(e: Emitter, first: Value, stride: Value, rows: Value, kept: Value) -> None:
+    """Of a sorted strip, leaves the `kept` values nearest to the median in its first rows."""
+    b, one, half = e.builder, ADDRESS(1), e.repeated(ir.DoubleType()(0.5))
+    with e.loop(_STRIP_BYTES) as offset:
+
+        def at(row: Value) -> Value:
+            return e.at(e.at(first, row, stride), offset)
+
+        middle = (e.load(at(b.lshr(x, one))) for x in (b.sub(rows, one), rows))
+        median = e.add(*(e.multiply(x, half) for x in middle))
+        # The window slides up by a row for as long as its lowest value is the farther one.
+        with e.loop(b.sub(rows, kept), 1) as row:
+            low, high, place = e.load(at(row)), e.load(at(b.add(row, kept))), at(b.srem(row, kept))
+            slides = b.fcmp_ordered(">", e.subtract(median, low), e.subtract(high, median))
+            e.store(place, b.select(slides, high, e.load(place)))
+
+
 @kernel
 def rank_means(
     job: Job,
@@ -77,12 +96,13 @@ def rank_means(
     pairs: np.ndarray,
     first: int,
     last: int,
+    is_central: bool,
     means: np.ndarray,
 ) -> float:
     """Sets `means` to those of the ranks in [first, last); NaN unless all deltas were finite.
 
-    The tile's rows from `rows` to the end of their block must hold infinity. It is left with the
-    last columns in order, but for row `first` if any ranks were asked for.
+    The tile's rows from `rows` to the end of their block must hold infinity. With
+    `is_central`, the ranks from 0 stand for as many of those nearest to the median.
     """
     top, stride, itemsize, check = np.int64(tile.ctypes.data), tile.strides[0], tile.itemsize, 0.0
     for start in range(job.start, job.stop, width):
@@ -94,9 +114,9 @@ def rank_means(
             for pair in range(len(pairs)):
                 low, high = strip + pairs[pair, 0] * stride, strip + pairs[pair, 1] * stride
                 _merge_blocks(tile, low, high, stride)
-            if last > first:
-                _mean(tile, strip + first * stride, stride, last - first, 1 / (last - first))
-        if last > first:
-            place = np.int64(means.ctypes.data) + (start - job.start) * itemsize
-            copy_bytes(tile, place, top + first * stride, (stop - start) * itemsize)
+            if is_central:
+                _keep_central(tile, strip, stride, rows, last)
+            _mean(tile, strip + first * stride, stride, last - first, 1 / (last - first))
+        place = np.int64(means.ctypes.data) + (start - job.start) * itemsize
+        copy_bytes(tile, place, top + first * stride, (stop - start) * itemsize)
     return check
