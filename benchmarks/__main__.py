@@ -62,6 +62,7 @@ ON_A_CPU: dict[str, Callable[[], None]] = {
     "models": lambda: _module("calls").on_models(),
     "data": lambda: _module("calls").on_data(),
     "stream": lambda: _module("aggregation").stream_and_import(),
+    "deployment": lambda: _module("deployment").run(),
     "checkpoints": lambda: _module("durability").checkpoints(),
     "long_run": lambda: _module("durability").long_run(),
     "scale": lambda: _module("scale").run(_SPEECHES.value),

@@ -1,11 +1,20 @@
 """The server side of federated learning: typed state, checked swaps and fast aggregation."""
 
-from fedstate import aggregators, algorithms, attacks, checkpoint, optimizers, partition
+from fedstate import (
+    aggregators,
+    algorithms,
+    attacks,
+    checkpoint,
+    compression,
+    optimizers,
+    partition,
+)
 from fedstate.data.federated import FederatedData
 from fedstate.runs.history import History
 from fedstate.server.aggregation import Stacked, aggregate
 from fedstate.server.report import Report
-from fedstate.server.server import ClientUpdate, Server
+from fedstate.server.server import Server
+from fedstate.server.updates import ClientUpdate
 from fedstate.simulation.client import Client
 from fedstate.simulation.planning.plan import Plan
 from fedstate.simulation.simulation import Simulation
@@ -33,7 +42,9 @@ __all__ = [
     "algorithms",
     "attacks",
     "checkpoint",
+    "compression",
     "model_weights_of",
+    "models",
     "optimizers",
     "partition",
     "state_with_new_model_weights",

@@ -11,9 +11,10 @@ from typing import ClassVar, TypeAlias
 import attrs
 import numpy as np
 
-from fedstate.backends import Array, Backend, Nest, dtypes
+from fedstate.backends import Array, Backend, Nest, dtypes, offsets
 from fedstate.backends.tiles import Spec
 from fedstate.settings import checked, flag, real
+from fedstate.state.slots import MASTERS
 
 __all__ = ["Optimizer", "adagrad", "adam", "sgd", "yogi"]
 
@@ -68,13 +69,15 @@ class Optimizer(abc.ABC):
         return real(f"the learning rate of round {round_num}", self.learning_rate(round_num))
 
     def initialize(self, ops: Backend, weights: Sequence[Spec]) -> Nest:
+        """Weights in half precision also get float32 masters, so that small steps add up."""
+        has_half = any(dtypes.is_half(spec.dtype) for spec in weights)
         state: dict[str, Nest] = {
             name: [ops.full(spec.shape, value, ops.working_dtype(spec.dtype)) for spec in weights]
-            for name, value in self.slots.items()
+            for name, value in (self.slots | ({MASTERS: 0.0} if has_half else {})).items()
         }
         if self.counts_steps:
             state["step"] = ops.cast(0, dtypes.INT32)
-        return state or ()
+        return dict(sorted(state.items())) or ()
 
     def apply(
         self,
@@ -101,23 +104,29 @@ class Optimizer(abc.ABC):
             step = ops.cast(new_state["step"], ops.dtype(rate))
             rate = tuned(ops.dtype(rate)).corrected(ops, rate, step)
 
+        has_masters = MASTERS in state
+        names = [MASTERS] * has_masters + list(self.slots)
+
         def update(weight: Array, *rest: Array) -> tuple[Array, ...]:
             dtype = ops.dtype(weight)
             working = ops.working_dtype(dtype)
             gradient = ops.cast(-rest[-1] if negate else rest[-1], working)
-            weight, *slots = tuned(working).step(
-                ops, ops.cast(rate, working), gradient, ops.cast(weight, working), *rest[:-1]
+            wide = (
+                offsets.restored(ops, weight, rest[0]) if has_masters else ops.cast(weight, working)
             )
-            return ops.cast(weight, dtype), *slots
+            wide, *slots = tuned(working).step(
+                ops, ops.cast(rate, working), gradient, wide, *rest[has_masters:-1]
+            )
+            return ops.cast(wide, dtype), *[wide] * has_masters, *slots
 
-        old_slots = [state[name] for name in self.slots]
+        old_slots = [state[name] for name in names]
         if self.is_elementwise:
             new = ops.map_leaves(update, 1 + len(old_slots), weights, *old_slots, gradients)
         else:
             results = list(map(update, weights, *old_slots, gradients))
             new = [[result[part] for result in results] for part in range(1 + len(old_slots))]
         weights, *slots = new
-        return dict(zip(self.slots, slots, strict=True), **new_state) or (), weights
+        return dict(sorted([*zip(names, slots, strict=True), *new_state.items()])) or (), weights
 
 
 @attrs.frozen
@@ -125,7 +134,13 @@ class SGD(Optimizer):
     """v <- momentum * v + g, then w <- w - rate * v (Hsu et al. 2019)."""
 
     momentum: float | None = checked(real, 0, 1, "[]", optional=True)
+    nesterov: bool = checked(flag, default=False)
+    weight_decay: float = checked(real, default=0.0)
     is_elementwise = True
+
+    def __attrs_post_init__(self) -> None:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs a momentum")
 
     @property
     def slots(self) -> dict[str, float]:
@@ -138,10 +153,12 @@ class SGD(Optimizer):
     def step(
         self, ops: Backend, rate: Array, gradient: Array, weight: Array, *slots: Array
     ) -> tuple[Array, ...]:
+        gradient = gradient + self.weight_decay * weight if self.weight_decay else gradient
         if not slots:
             return (weight - rate * gradient,)
         velocity = self.momentum * slots[0] + gradient
-        return weight - rate * velocity, velocity
+        direction = gradient + self.momentum * velocity if self.nesterov else velocity
+        return weight - rate * direction, velocity
 
 
 @attrs.frozen
@@ -234,9 +251,19 @@ class Adagrad(Optimizer):
         return weight - rate * gradient / ops.sqrt(squares + self.epsilon), squares
 
 
-def sgd(learning_rate: Rate = 0.01, momentum: float | None = None) -> Optimizer:
-    """Gradient descent. On the server, rate 1 is FedAvg, and with momentum FedAvgM."""
-    return SGD(learning_rate, momentum)
+def sgd(
+    learning_rate: Rate = 0.01,
+    momentum: float | None = None,
+    *,
+    nesterov: bool = False,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Gradient descent. On the server, rate 1 is FedAvg, and with momentum FedAvgM.
+
+    As in PyTorch, `weight_decay` times the weight is added to the gradient, and with `nesterov`
+    the step is along g + momentum * v.
+    """
+    return SGD(learning_rate, momentum, nesterov, weight_decay)
 
 
 def adam(

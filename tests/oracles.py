@@ -4,6 +4,7 @@ import math
 from statistics import NormalDist
 
 import numpy as np
+import pytest
 
 
 def trimmed_mean(x, fraction):
@@ -88,3 +89,14 @@ def min_max(honest):
         fits = np.linalg.norm(honest - point, axis=1).max() <= widest
         low, high = (middle, high) if fits else (low, middle)
     return point
+
+
+def pld_epsilon(*settings):
+    """By dp-accounting's own accountant, at a delta of 1e-5, for (multiplier, rate, rounds)."""
+    import dp_accounting as dp
+
+    accountant = dp.pld.PLDAccountant(value_discretization_interval=1e-3)
+    for multiplier, rate, rounds in settings:
+        event = dp.GaussianDpEvent(multiplier)
+        accountant.compose(dp.PoissonSampledDpEvent(rate, event) if rate < 1 else event, rounds)
+    return pytest.approx(accountant.get_epsilon(1e-5), rel=3e-3)

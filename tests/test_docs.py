@@ -46,6 +46,12 @@ def test_quickstart(tmp_path):
     assert accuracies(tmp_path, "quickstart")[0][0] > 0.9
 
 
+@on_tensorflow
+def test_http_server(tmp_path):
+    (accuracy,), printed = accuracies(tmp_path, "http_server")
+    assert accuracy > 0.9 and int(re.search(r"back at round (\d+)", printed)[1]) >= 30
+
+
 @pytest.mark.skipif(not HAS_TFF, reason="needs TFF")
 def test_tff_port(tmp_path):
     assert accuracies(tmp_path, "tff_port")[0][0] > 0.9
@@ -68,6 +74,11 @@ def test_the_mnist_examples(tmp_path, data_file):
     assert mean < 0.5 < robust and (tmp_path / "attack.png").exists()
     (private,), printed = accuracies(tmp_path, "private", data, "--rounds=20")
     assert private > 0.6 and "epsilon 3.00" in printed
+    _, printed = accuracies(tmp_path, "traffic", data, "--rounds=3", "--seeds=1")
+    assert "| none | 23.9 | 0." in printed and "| quantize(8) | 6.0 | 0." in printed
+    _, printed = accuracies(tmp_path, "buffered", data, "--target=0.7")
+    waiting, *buffered = map(int, re.findall(r"(?m)^\| [\w ]+ \| (\d+)", printed))
+    assert waiting > max(buffered)
     writers = f"--writers={data_file('mnist_writers.npz')}"
     (warm,), printed = accuracies(tmp_path, "warm_start", data, writers, "--rounds=10")
     assert warm > 0.88 and "after round 5" in printed and "has 10 rounds" in printed

@@ -65,3 +65,13 @@ def test_half_precision_weights_have_float32_slots(arrays):
 def test_bad_settings_raise(make):
     with pytest.raises(ValueError, match="must lie in"):
         make()
+
+
+def test_nesterov_and_weight_decay_follow_their_formulas(engine):
+    server = fs.Server(optimizer=fs.optimizers.sgd(0.1, 0.9, nesterov=True, weight_decay=0.5))
+    state = server.initialize(fs.ModelWeights([engine([2.0])]))
+    for expected in (1.62, 1.1141):  # g = 1 + w / 2, v = 0.9 v + g, w -= 0.1 (g + 0.9 v)
+        state, _ = server.next(state, [fs.ClientUpdate.from_delta([engine([-1.0])], 1)])
+        assert float(state.model.trainable[0][0]) == pytest.approx(expected, 1e-5)
+    with pytest.raises(ValueError, match="needs a momentum"):
+        fs.optimizers.sgd(0.1, nesterov=True)

@@ -11,7 +11,7 @@ from fedstate.aggregators.wrappers import clipped, rank_clipped, zeroed
 from fedstate.folds.aggregator import Aggregator, Context, Result
 from fedstate.folds.cohort import Cohort, Selection
 from fedstate.folds.norms import adaptive
-from fedstate.privacy.accounting import noise_multiplier_for
+from fedstate.privacy.epsilon import noise_multiplier_for
 from fedstate.privacy.private_mean import private_mean
 
 __all__ = [

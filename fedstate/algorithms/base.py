@@ -123,11 +123,13 @@ class Algorithm:
         needs_full_gradient: Whether `reply` reads it, at the cost of one more pass over the rows.
         covers_personal: Whether `direction` also gets the personal weights. Otherwise those follow
             their plain gradient.
+        broadcasts_state: Whether clients read the server's state, which `bytes_down` then counts.
     """
 
     sends: ClassVar[Mapping[str, Literal["mean", "sum"]]] = {}
     needs_full_gradient: ClassVar[bool] = False
     covers_personal: ClassVar[bool] = False
+    broadcasts_state: ClassVar[bool] = True
 
     def check(self, optimizer: LocalOptimizer) -> None:
         """Raises a `ValueError` if the algorithm would be wrong with this client optimizer."""

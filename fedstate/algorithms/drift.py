@@ -60,10 +60,14 @@ class FedNova(Algorithm):
 
     def check(self, optimizer: LocalOptimizer) -> None:
         settings = optimizer.settings
-        if type(settings) is not SGD or (settings.momentum and optimizer.proximal):
+        if (
+            type(settings) is not SGD
+            or settings.nesterov
+            or (settings.momentum and optimizer.proximal)
+        ):
             raise ValueError(
                 "fed_nova must know how much each gradient counts in a client's delta: the client "
-                "needs sgd, with momentum or a proximal term but not both"
+                "needs sgd, with plain momentum or a proximal term but not both"
             )
 
     def reply(self, client: ClientView, y: Vector) -> Reply:
@@ -94,6 +98,7 @@ def _length(client: ClientView) -> Array:
 class FedDyn(Algorithm):
     alpha: float = checked(real, 0, math.inf, "()")
     sends = {"delta": "sum"}  # noqa: RUF012
+    broadcasts_state = False
 
     def server_state(self, x: Vector, optimizer: LocalOptimizer) -> Parts:
         return {"drift": x.zeros()}

@@ -14,7 +14,7 @@ from fedstate.folds.aggregator import Aggregator, Context, Result
 from fedstate.folds.cohort import Cohort
 from fedstate.folds.wrapping import CohortWrapper, Wrapper, cohort_for
 from fedstate.server.report import ClientId
-from fedstate.server.server import plain_id
+from fedstate.server.updates import plain_id
 from fedstate.settings import checked, instance
 
 

@@ -1,4 +1,4 @@
-"""What differs between NumPy, TensorFlow and JAX, behind one interface."""
+"""What differs between NumPy, TensorFlow, JAX and PyTorch, behind one interface."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 @functools.cache
 def named(name: str) -> Backend:
-    """The backend called "numpy", "tensorflow" or "jax"; imports its framework."""
+    """The backend called "numpy", "tensorflow", "jax" or "torch"; imports its framework."""
     folder = "cpu" if name == "numpy" else name
     backend: Backend = importlib.import_module(f"fedstate.backends.{folder}.backend").BACKEND
     return backend
@@ -43,9 +43,11 @@ def without_autograph(function: Function) -> Function:
 
 
 def backend_of(value: object) -> Backend:
-    """The backend that owns `value`: NumPy for all but TensorFlow and JAX arrays."""
+    """The backend that owns `value`: NumPy for all but the frameworks' arrays."""
     if type(value) is np.ndarray:
         return NUMPY
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return named("torch").at(value.device)
     if (tf := sys.modules.get("tensorflow")) and isinstance(value, (tf.Tensor, tf.Variable)):
         return named("tensorflow")
     if (jax := sys.modules.get("jax")) and isinstance(value, jax.Array):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
-from types import ModuleType
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from fedstate.backends import dtypes
 from fedstate.backends.tiles import Spec
 
-# An array of NumPy, TensorFlow or JAX, or a number where one is expected. They share no type.
+# An array of NumPy or of a framework, or a number where one is expected. They share no type.
 Array: TypeAlias = Any
 # Containers of any depth, such as lists, mappings and attrs classes, with arrays as their leaves.
 Nest: TypeAlias = Any
@@ -48,6 +47,7 @@ class Arrays(abc.ABC):
     cos: Callable[..., Array]
     right_shift: Callable[..., Array]
     sign: Callable[..., Array]
+    floor: Callable[..., Array]
     rint: Callable[..., Array]
     isfinite: Callable[..., Array]
     sum: Callable[..., Array]
@@ -59,6 +59,7 @@ class Arrays(abc.ABC):
     cumsum: Callable[..., Array]
     sort: Callable[..., Array]
     argsort: Callable[..., Array]
+    argmax: Callable[..., Array]
     take: Callable[..., Array]
     reshape: Callable[..., Array]
     expand_dims: Callable[..., Array]
@@ -69,7 +70,7 @@ class Arrays(abc.ABC):
     stack: Callable[..., Array]
     matmul: Callable[..., Array]
 
-    def use_numpy_names(self, namespace: ModuleType) -> None:
+    def use_numpy_names(self, namespace: object) -> None:
         """Takes the operations above from a module that has NumPy's names for them."""
         for name, annotation in Arrays.__annotations__.items():
             if annotation.startswith("Callable"):
@@ -79,6 +80,10 @@ class Arrays(abc.ABC):
         return f"<{self.name} backend>"
 
     # Arrays and where they live.
+
+    def at(self: T, device: Device) -> T:
+        """The backend that computes on this device of the framework."""
+        return self
 
     @abc.abstractmethod
     def cast(self, value: Array, dtype: np.dtype) -> Array:
@@ -93,6 +98,10 @@ class Arrays(abc.ABC):
 
     def zeros(self, specs: tuple[Spec, ...]) -> list[Array]:
         return [self.full(shape, 0, dtype) for dtype, shape in specs]
+
+    def same_bits(self, a: Array, b: Array) -> Array:
+        """As `equal` of narrow floats. For that, XLA may compare values that it never rounded."""
+        return self.equal(a, b)
 
     def count(self, mask: Array) -> Array:
         """How many values are true, as int32."""
@@ -125,6 +134,22 @@ class Arrays(abc.ABC):
     @abc.abstractmethod
     def snapshot(self, array: Array) -> Array:
         """The present value, out of reach of whatever later happens to `array`."""
+
+    def views(self, arrays: Sequence[Array]) -> list[np.ndarray] | None:
+        """As `to_numpy` of each, if that takes next to no time. None says nothing of them."""
+        return None
+
+    def address(self, array: Array) -> Hashable:
+        """Equal for arrays that are one weight, or None in a framework that ties none by memory."""
+        return None
+
+    def may_change(self, array: Array) -> bool:
+        """Whether someone may write to a framework's array that has not passed `freeze`."""
+        return False
+
+    def freeze(self, array: Array) -> None:
+        """Notes that a framework's array is ours, so that states can share it."""
+        return
 
     def is_traced(self, array: Array) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""What a simulation needs of TensorFlow or JAX."""
+"""What a simulation needs of a framework."""
 
 from __future__ import annotations
 
@@ -11,8 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import optree
 
+from fedstate.backends import dtypes
 from fedstate.backends.base import Array, Device, Nest, T
 from fedstate.backends.static_kernels import StaticKernels
+
+# From a loop's index, what it carries and what stays the same, to what it carries next.
+Turn = Callable[[Array, Nest, Nest], Nest]
+# From the number of turns, the first carry and what stays the same, to the last carry.
+Repeater = Callable[[Array, Nest, Nest], Nest]
 
 
 class Trace(NamedTuple):
@@ -57,6 +63,22 @@ class CompiledBackend(StaticKernels):
         """With this framework's arrays, on the current device, in place of NumPy's."""
         return optree.tree_map(lambda array: self.cast(array, array.dtype), nest)  # type: ignore[arg-type,return-value]
 
+    def one_core_each(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds the work of each of several threads that share a CPU."""
+        return contextlib.nullcontext()
+
+    def repeater(self, turn: Turn) -> Repeater:
+        """Loops over a function that reads no array but its arguments. Keep the result."""
+
+        def repeat(count: Array, start: Nest, given: Nest) -> Nest:
+            return self.while_loop(
+                lambda last: last[0] < count,
+                lambda last: (last[0] + 1, turn(*last, given)),
+                (self.cast(0, dtypes.INT32), start),
+            )[1]
+
+        return repeat
+
     def reuse_compilations(self) -> None:
         """Lets later processes find this one's programs, if the framework can be told to by now."""
 
@@ -76,10 +98,6 @@ class CompiledBackend(StaticKernels):
         """Within it, this thread runs loops and branches in Python."""
 
     @abc.abstractmethod
-    def trace(self, function: Callable[..., Nest], *arguments: Nest) -> Trace:
-        """Looks at a function without running it."""
-
-    @abc.abstractmethod
     def map(self, function: Callable[[Nest], Nest], rows: Nest, like: Callable[[], Nest]) -> Nest:
         """Applies `function` to one row after another. Each result has the types of `like()`."""
 
@@ -97,10 +115,22 @@ class CompiledBackend(StaticKernels):
         return self.switch(branch, [functools.partial(function, size) for size in sizes])
 
     @abc.abstractmethod
+    def place_of_rank(self, vector: Array, rank: int) -> Array:
+        """The int32 index of the `rank`-th largest value. Of equal ones the first is the larger."""
+
+    @abc.abstractmethod
     def gradient(
         self, function: Callable[[list[Array]], tuple[Array, T]], weights: list[Array]
     ) -> tuple[list[Array], T]:
         """Dense gradients of the function's first result, and its second result."""
+
+
+class GraphBackend(CompiledBackend):
+    """One that compiles whole programs, and so can run Keras's layers in our own forms."""
+
+    @abc.abstractmethod
+    def trace(self, function: Callable[..., Nest], *arguments: Nest) -> Trace:
+        """Looks at a function without running it."""
 
     @abc.abstractmethod
     def accumulate(

@@ -39,6 +39,17 @@ def add(ops: Backend, origin: Array, delta: Array) -> Array:
     return ops.where(abs(delta) < limit, ops.cast(exact, dtype), ops.cast(rough, dtype))
 
 
+def restored(ops: Backend, weight: Array, master: Array) -> Array:
+    """The wider `master` wherever `weight` is its rounded value, and elsewhere `weight`.
+
+    So a master needs no care when its weight is replaced, as in a swap, and may start as zeros.
+    """
+    dtype, wide = ops.dtype(weight), ops.dtype(master)
+    if dtype == wide:
+        return weight
+    return ops.where(ops.same_bits(ops.cast(master, dtype), weight), master, ops.cast(weight, wide))
+
+
 def _signed(dtype: np.dtype) -> tuple[np.dtype, float]:
     """The signed dtype of the same width, and a distance that it surely holds."""
     return np.dtype(f"i{dtype.itemsize}"), 2.0 ** (8 * dtype.itemsize - 2)

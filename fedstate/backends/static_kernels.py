@@ -26,6 +26,9 @@ class StaticKernels(Backend):
     def deltas(
         self, values: Array, origin: Sequence[Array] | None, specs: tuple[Spec, ...], stacked: bool
     ) -> Rows:
+        if origin is None and not stacked:  # Some clients' deltas may be wider than others'.
+            kinds = [spec.dtype for spec in self.working_specs(specs)]
+            values = [list(map(self.cast, one, kinds)) for one in values]
         leaves = values if stacked else [self.stack(leaf) for leaf in zip(*values, strict=True)]
         origins = [None] * len(leaves) if origin is None else origin
         return [offsets.subtract(self, *pair) for pair in zip(leaves, origins, strict=True)]

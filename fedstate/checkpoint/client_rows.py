@@ -6,9 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from fedstate.backends import Nest
+from fedstate.backends import Nest, dtypes
 from fedstate.backends.tiles import Spec
-from fedstate.checkpoint.container import dtype_named
 from fedstate.state.clients import keys, records
 from fedstate.state.clients.packing import Packing
 from fedstate.state.clients.records import Record
@@ -55,5 +54,5 @@ def encode_packing(packing: Packing) -> dict[str, Nest]:
 
 
 def decode_packing(node: Mapping[str, Nest]) -> Packing:
-    specs = tuple(Spec(dtype_named(name), tuple(shape)) for name, shape in node["arrays"])
+    specs = tuple(Spec(dtypes.named(name), tuple(shape)) for name, shape in node["arrays"])
     return Packing(None if node["names"] is None else tuple(node["names"]), specs)

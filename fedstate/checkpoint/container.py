@@ -16,7 +16,7 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from fedstate.backends import Array, Nest
+from fedstate.backends import Array, Nest, dtypes
 from fedstate.backends.tiles import Spec, tiling
 from fedstate.state import leaves
 
@@ -128,21 +128,11 @@ def _opening(file: BinaryIO) -> bytes:
     return opening + file.read(8 + length - len(opening))
 
 
-def dtype_named(name: str) -> np.dtype:
-    """A plain NumPy dtype, or one of ml_dtypes such as bfloat16."""
-    if "float" in name and name not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  It teaches NumPy its names.
-    dtype = np.dtype(name)
-    if dtype.hasobject:
-        raise TypeError(f"{name} holds pointers")
-    return dtype
-
-
 def _specs(header: dict[str, Nest], size: int) -> list[tuple[str, Spec]]:
     """The tensors in the file's order, provided that they fill exactly `size` bytes."""
     specs, end = [], 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        dtype, shape = dtype_named(_NAMES[entry["dtype"]]), tuple(entry["shape"])
+        dtype, shape = dtypes.named(_NAMES[entry["dtype"]]), tuple(entry["shape"])
         if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
             raise ValueError(shape)
         start, end = end, end + math.prod(shape) * dtype.itemsize

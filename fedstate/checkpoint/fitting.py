@@ -47,7 +47,8 @@ def fitted(value: Nest, like: Nest, subject: str) -> Nest:
             value = slots.in_order(value, _sources(saved, wanted))
         if like.model.places is None and value.model.places and as_lists(like.model) is like.model:
             like = attrs.evolve(like, model=placed(copy.copy(like.model), value.model.places))
-    return _matched(value, like, subject)
+    own = slots.with_masters(value.optimizer_state, like.optimizer_state)
+    return _matched(attrs.evolve(value, optimizer_state=own), like, subject)
 
 
 def _matched(value: Nest, like: Nest, subject: str) -> Nest:
@@ -72,6 +73,7 @@ def _add_hyperparameters(state: ServerState, like: ServerState) -> None:
     if len(saved) == len(wanted):
         for old, new in zip(saved, wanted, strict=True):
             old.update({k: new[k] for k in NEWER_HYPERPARAMETERS if k in new and k not in old})
+            old["slots"] = slots.with_masters(old["slots"], new["slots"])
 
 
 def _sources(saved: nests.Structure, like: nests.Structure, first: int = 0) -> list[int]:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fedstate.backends import Array, Nest
-from fedstate.checkpoint.container import CODES, dtype_named
+from fedstate.backends import Array, Nest, dtypes
+from fedstate.checkpoint.container import CODES
 from fedstate.state import leaves, nests
 from fedstate.state.clients.states import ClientStates
 from fedstate.state.containers import ModelWeights, ServerState, placed
@@ -95,7 +95,7 @@ def decode(node: Node, tensors: dict[str, np.ndarray]) -> Nest:
     if kind == "tensor":
         return leaves.freeze(tensors.pop(content))
     if kind == "raw":
-        return leaves.freeze(tensors.pop(content).view(dtype_named(rest[1])).reshape(rest[0]))
+        return leaves.freeze(tensors.pop(content).view(dtypes.named(rest[1])).reshape(rest[0]))
     if kind == "scalar":
         return decode(content, tensors)[()]
     if kind in ("list", "tuple", "text"):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from fedstate.backends import Array, dtypes
+from fedstate.backends import Array, backend_of, dtypes
 
 # What users hold their rows in: arrays, lists, DataFrames and data sets, or dicts of those.
 UserData: TypeAlias = Any
@@ -79,7 +79,7 @@ def _as_array(value: UserData, is_pandas: bool) -> np.ndarray:
         # As after `get_dummies`. pandas would make a Python object of every cell.
         has_floats = any(dtype.kind == "f" for dtype in value.dtypes)
         return value.to_numpy(np.float64 if has_floats else np.int64)
-    array = np.asarray(value)
+    array = backend_of(value).to_numpy(value)
     if array.dtype.kind in "SU" and isinstance(value, (list, tuple)):
         # NumPy writes the numbers of such a list as text, and a blank cell as "nan".
         _refuse_mixed(np.array(value, object))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -70,9 +71,9 @@ class Reader:
         self._first_labels: tuple[str, Nest] | None = None
 
     def examples(self, source: UserData, rows: int | None = None) -> Examples:
-        """From `(x, y)`, `(x, y, sample_weight)` or a `tf.data.Dataset` of those, uncopied."""
+        """From `(x, y)`, `(x, y, sample_weight)` or a framework's data set of those, uncopied."""
         owner = self._owner
-        if hasattr(source, "element_spec"):
+        if is_dataset(source):
             source = self._dataset(source)
         if isinstance(source, Mapping) and {"x", "y"} <= set(source) <= set(Examples._fields):
             source = Examples(**source)
@@ -80,7 +81,7 @@ class Reader:
             keys = f" with the keys {list(source)[:5]}" if isinstance(source, Mapping) else ""
             raise TypeError(
                 f"{owner} must be (x, y), (x, y, sample_weight), a mapping with those keys, or a "
-                f"tf.data.Dataset of such; found {type(source).__name__}{keys}"
+                f"data set of such; found {type(source).__name__}{keys}"
             )
         x, y, sample_weight = (*source, None)[:3]
         y = self.arrays(y, (1,), rows)
@@ -128,12 +129,25 @@ class Reader:
             )
 
     def _dataset(self, dataset: UserData) -> Examples:
-        from fedstate.data.datasets import batches_of
+        if hasattr(dataset, "element_spec"):
+            from fedstate.data import datasets
 
-        batches = [self.examples(batch) for batch in batches_of(dataset, self._owner)]
+            found = datasets.batches_of(dataset, self._owner)
+        else:
+            from fedstate.data import torch_datasets
+
+            found = torch_datasets.batches_of(dataset)
+        batches = list(map(self.examples, found))
         if not batches:
             return self.examples(([], []))
         return concatenate(batches, [self._owner] * len(batches))
+
+
+def is_dataset(source: UserData) -> bool:
+    """Of TensorFlow or of PyTorch."""
+    data = sys.modules.get("torch.utils.data")
+    is_torch = data is not None and isinstance(source, (data.Dataset, data.DataLoader))
+    return is_torch or hasattr(source, "element_spec")
 
 
 def in_order(

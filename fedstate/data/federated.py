@@ -13,7 +13,7 @@ from fedstate.data import examples
 from fedstate.data.arrays import UserData, refuse_masked
 from fedstate.data.examples import Columns, Examples, Reader
 from fedstate.server.report import ClientId
-from fedstate.server.server import plain_id
+from fedstate.server.updates import plain_id
 from fedstate.settings import whole
 from fedstate.state import leaves, nests
 

@@ -11,6 +11,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 from numpy.lib import format as npy
 
+from fedstate.backends import dtypes
+
 _NUMPY = "numpy.ndarray"
 # Where the length of an `.npy` header stands, for each version of that format.
 _HEADER_LENGTH = {b"\x01": slice(8, 10), b"\x02": slice(8, 12)}
@@ -25,6 +27,8 @@ def views_of(record: ArrayRecord) -> dict[str, np.ndarray]:
             field = _HEADER_LENGTH[bytes(data[6:7])]
             start = field.stop + int.from_bytes(data[field], "little")
             shape, is_transposed, dtype = _parsed(bytes(data[:start]))
+            # The format has no name for bfloat16 and its kin, but Flower notes one beside it.
+            dtype = dtypes.named(array.dtype) if dtype.kind == "V" else dtype
             flat = np.frombuffer(data, dtype, offset=start)
             views[key] = flat.reshape(shape, order="F" if is_transposed else "C")
         except (
@@ -40,6 +44,7 @@ def views_of(record: ArrayRecord) -> dict[str, np.ndarray]:
 
 
 def record_of(arrays: Mapping[str, np.ndarray]) -> ArrayRecord:
+    """The arrays, bfloat16 ones too, in one copy each."""
     record = ArrayRecord()
     for key, value in arrays.items():
         array, header = np.asarray(value, order="C"), io.BytesIO()

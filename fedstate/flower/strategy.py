@@ -14,21 +14,26 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
 from fedstate import aggregators, optimizers
+from fedstate.backends import dtypes
 from fedstate.checkpoint.files import Path
 from fedstate.checkpoint.folder import Folder
 from fedstate.fingerprints.details import Details, details_of
 from fedstate.flower.nodes import AllNodes
 from fedstate.flower.records import record_of, views_of
 from fedstate.flower.replies import metrics_of, weight_of
+from fedstate.flower.results import ResultLog
 from fedstate.privacy.accounting import Sampling
 from fedstate.runs import identity, rows
 from fedstate.runs.journal import Journal, Storage
 from fedstate.server.report import Report
-from fedstate.server.server import ClientUpdate, Server
+from fedstate.server.server import Server
 from fedstate.server.transition import log_dropped
+from fedstate.server.updates import ClientUpdate
 from fedstate.settings import instance, local_path
+from fedstate.state import leaves
 from fedstate.state.containers import ModelWeights, ServerState
 from fedstate.state.swap import model_template, state_with_new_model_weights
+from fedstate.state.torch_modules import is_module, tensors_of
 
 _SERVER = Server()
 _TREAT_ALL_ALIKE = (aggregators.mean(), aggregators.mean(weighted=False), aggregators.median())
@@ -40,9 +45,9 @@ class Strategy(FedAvg):
 
     Args:
         server: The aggregator and the server's optimizer.
-        non_trainable: The keys of buffers, such as BatchNorm statistics, or a function that says
-            whether a key is one; `()` if there are none. It is required unless the server treats
-            both kinds alike: the mean or the median, with `sgd(1.0)`.
+        non_trainable: The PyTorch module; or the keys of buffers, such as BatchNorm statistics, or
+            a function that says whether a key is one; `()` if there are none. It is required unless
+            the server treats both kinds alike: the mean or the median, with `sgd(1.0)`.
         checkpoint_dir: A folder in which `start` saves every round, and from which it resumes.
         keep_checkpoints: How many stay; None keeps all.
         **options: Those of Flower's `FedAvg`, such as `fraction_train`.
@@ -76,11 +81,15 @@ class Strategy(FedAvg):
         ):
             raise ValueError(
                 "this server treats buffers, such as BatchNorm statistics, unlike trained weights, "
-                "and arrays do not say which they are. Pass non_trainable=[name for name, _ in "
-                "model.named_buffers()], or non_trainable=() if there are none."
+                "and arrays do not say which they are. Pass the PyTorch module, their keys as "
+                "non_trainable=, or non_trainable=() if there are none."
             )
         if isinstance(non_trainable, str):
             raise TypeError(f"non_trainable must be a list of keys, found {non_trainable!r}")
+        self._tied: dict[str, str] = {}
+        if is_module(non_trainable):
+            tensors = tensors_of(non_trainable)
+            non_trainable, self._tied = tensors.non_trainable.__contains__, tensors.aliases
         is_listed = not (non_trainable is None or callable(non_trainable))
         self._non_trainable: Any = set(non_trainable) if is_listed else non_trainable  # type: ignore[arg-type]
         self.server = attrs.evolve(server, on_mismatch="drop")
@@ -91,15 +100,19 @@ class Strategy(FedAvg):
         self._journal: Journal | None = None
         self._arrays = ArrayRecord()
         self._resumed_rounds = 0
+        self._log: ResultLog | None = None
 
     def initialize(self, arrays: ArrayRecord) -> None:
         """Starts a new state from these arrays. `start` and `configure_train` call it for you."""
         views, chosen = views_of(arrays), self._non_trainable
+        self._aliases = {k: first for k, first in self._tied.items() if {k, first} <= views.keys()}
+        self._complex = {key: x.dtype for key, x in views.items() if x.dtype.kind == "c"}
         if isinstance(chosen, set) and (unknown := chosen - set(views)):
             raise ValueError(f"non_trainable has keys that the arrays lack: {sorted(unknown)[:5]}")
         if chosen is None:
             # Both kinds get the same result, but only a non-trainable may be infinite.
-            chosen = [k for k, x in views.items() if x.dtype.kind != "f" or np.isinf(x).any()]
+            floats = (k for k, x in views.items() if k in self._complex or dtypes.is_float(x.dtype))
+            chosen = views.keys() - {key for key in floats if not np.isinf(views[key]).any()}
         self._non_trainable_keys = set(filter(chosen, views) if callable(chosen) else chosen)
         self.state = self.server.initialize(self._weights(views))
         self._arrays, self._keys = ArrayRecord(dict(arrays)), list(views)
@@ -124,16 +137,24 @@ class Strategy(FedAvg):
             stack.callback(setattr, self, "_resumed_rounds", 0)
             if done > num_rounds:
                 raise ValueError(f"num_rounds is {num_rounds}, but the run has reached {done}")
-            evaluate = evaluate_fn and (lambda number, arrays: evaluate_fn(done + number, arrays))
-            configs = train_config, evaluate_config
-            result = super().start(
-                grid, self._arrays, num_rounds - done, timeout, *configs, evaluate
-            )
+            # Under a private rule, exact metrics are not written.
+            if directory is not None and not self.server.aggregator.private_rule:
+                self._log = ResultLog(directory, done)
+                stack.callback(setattr, self, "_log", None)
+            earlier = self._log.earlier if self._log else Result()
+
+            def evaluate(number: int, arrays: ArrayRecord) -> MetricRecord | None:
+                metrics = evaluate_fn(done + number, arrays) if evaluate_fn else None
+                return self._logged(number, "evaluate_metrics_serverapp", metrics)
+
+            configs = train_config, evaluate_config, evaluate_fn and evaluate
+            result = super().start(grid, self._arrays, num_rounds - done, timeout, *configs)
         if self.fraction_train:
             journal.refuse_untrained(self.report)
         for name, metrics in vars(result).items():
             if "metrics" in name:
-                setattr(result, name, {done + number: m for number, m in metrics.items()})
+                own = {done + number: m for number, m in metrics.items()}
+                setattr(result, name, getattr(earlier, name) | own)
         result.arrays = ArrayRecord(dict(self._arrays))
         return result
 
@@ -178,17 +199,20 @@ class Strategy(FedAvg):
         log_dropped(self.server.aggregator, int(state.round_num) + 1, unreadable)
         fixed_size = self._sampling().fixed_size
         state, report = self.server.next(state, list(updates.values()), fixed_size=fixed_size)
-        if self._journal is not None:
-            self._journal.record(state, rows.entry_of(report, is_private))
-            self._journal.save()
-        self._adopt(state)
-        self.report = attrs.evolve(report, dropped=unreadable | report.dropped)
         counted = [
             messages[n] for n, u in updates.items() if u.num_examples and n not in report.dropped
         ]
-        # Flower logs what is returned, and exact metrics are outside a privacy guarantee.
-        combine = self.train_metrics_aggr_fn
-        metrics = None if is_private else metrics_of(counted, self.weighted_by_key, combine)
+        try:
+            # Flower logs what is returned, and exact metrics are outside a privacy guarantee.
+            combine = self.train_metrics_aggr_fn
+            metrics = None if is_private else metrics_of(counted, self.weighted_by_key, combine)
+            self._logged(server_round, "train_metrics_clientapp", metrics)
+        finally:
+            if self._journal is not None:
+                self._journal.record(state, rows.entry_of(report, is_private))
+                self._journal.save()
+            self._adopt(state)
+        self.report = attrs.evolve(report, dropped=unreadable | report.dropped)
         return ArrayRecord(dict(self._arrays)), metrics
 
     def aggregate_evaluate(
@@ -201,7 +225,13 @@ class Strategy(FedAvg):
                 counted += [reply] if weight_of(reply, self.weighted_by_key) else []
             except (TypeError, ValueError) as error:
                 logging.warning("Left out client %r: %s", reply.metadata.src_node_id, error)
-        return metrics_of(counted, self.weighted_by_key, self.evaluate_metrics_aggr_fn)
+        metrics = metrics_of(counted, self.weighted_by_key, self.evaluate_metrics_aggr_fn)
+        return self._logged(server_round, "evaluate_metrics_clientapp", metrics)
+
+    def _logged(self, number: int, field: str, metrics: MetricRecord | None) -> MetricRecord | None:
+        if self._log is not None and metrics is not None:
+            self._log.add(self._resumed_rounds + number, field, metrics)
+        return metrics
 
     def _current(self) -> ServerState:
         if self.state is None:
@@ -220,12 +250,20 @@ class Strategy(FedAvg):
                 "clipped and private_mean), or leave out checkpoint_dir."
             )
 
+    def _as_in_state(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """The state has a tied weight once, and a complex array as pairs of floats."""
+        once = ((key, x) for key, x in arrays.items() if key not in self._aliases)
+        return {key: leaves.as_real(x) if key in self._complex else x for key, x in once}
+
     def _weights(self, arrays: Mapping[str, np.ndarray]) -> ModelWeights:
+        arrays = self._as_in_state(arrays)
         others = {key: array for key, array in arrays.items() if key in self._non_trainable_keys}
         return ModelWeights({k: array for k, array in arrays.items() if k not in others}, others)
 
     def _adopt(self, state: ServerState) -> None:
         arrays = {**state.model.trainable, **state.model.non_trainable}
+        arrays |= {key: arrays[first] for key, first in self._aliases.items()}
+        arrays |= {key: arrays[key].view(dtype)[..., 0] for key, dtype in self._complex.items()}
         self.state, self._arrays = state, record_of({key: arrays[key] for key in self._keys})
 
     def _resume(self, folder: Folder | None, stack: contextlib.ExitStack) -> Journal:
@@ -253,5 +291,12 @@ class Strategy(FedAvg):
         weight, records = weight_of(reply, self.weighted_by_key), reply.content.array_records
         if len(records) != 1:
             raise ValueError("its reply must have one ArrayRecord")
-        weights = self._weights(views_of(*records.values()))
-        return ClientUpdate(weights, weight, reply.metadata.src_node_id)
+        ((label, record),), node = records.items(), reply.metadata.src_node_id
+        arrays = views_of(record)
+        if label == "delta":
+            return ClientUpdate.from_delta(self._as_in_state(arrays), weight, node)
+        if label == "compressed":
+            if [x.dtype for x in arrays.values()] != [np.uint8]:
+                raise ValueError("a compressed reply must have one array, of the message's bytes")
+            return ClientUpdate.from_delta(arrays.popitem()[1].ravel().data, weight, node)
+        return ClientUpdate(self._weights(arrays), weight, node)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from fedstate.backends import Array, Nest
+from fedstate import backends
+from fedstate.backends import Array, Nest, dtypes
 from fedstate.backends.compiled import CompiledBackend
 from fedstate.data.examples import Columns, Examples
-from fedstate.fingerprints.details import Details
+from fedstate.fingerprints.details import Details, details_of
 from fedstate.models.label_rules import LabelRule
 from fedstate.settings import instance
+from fedstate.state import leaves, nests
 from fedstate.state.containers import ModelWeights
 from fedstate.state.places import within
 from fedstate.state.validation import Template
@@ -61,7 +63,8 @@ class Traits(NamedTuple):
 
     Attributes:
         bytes_per_row: A rough size of the values that it computes from one row.
-        is_pure: Whether calls use no variables, so that clients can train side by side.
+        is_pure: Whether calls use no variables and no global randomness, so that several clients
+            can train at once.
         custom_code: Names code that is not the framework's own, or is None.
         mixes_rows: Names what might let padded rows reach real ones, or is None.
         layers_mix_rows: Whether its layers might, and not only its loss or metrics.
@@ -104,6 +107,12 @@ class Execution(NamedTuple):
 class Model(abc.ABC):
     """A model with its loss and metrics, as pure functions of arrays. It knows no clients.
 
+    A subclass of your own calls `super().__init__`, and needs only the abstract methods.
+
+    Args:
+        framework: "tensorflow", "jax" or "torch": whose arrays the methods take and give.
+        weights: The first ones, as two lists.
+
     Attributes:
         ops: The backend that it computes with.
         template: The types and the places of its weights.
@@ -120,9 +129,16 @@ class Model(abc.ABC):
     updated: tuple[int, ...] = ()
     label_rules: tuple[LabelRule | None, ...] = ()
 
-    @abc.abstractmethod
+    def __init__(self, framework: str, weights: ModelWeights) -> None:
+        self.ops = cast(CompiledBackend, backends.named(framework))
+        self.template = Template(nests.map_leaves(leaves.snapshot, weights))
+        self.traits, self.float_dtype = Traits(), dtypes.FLOAT32
+        self.updated = tuple(range(len(weights.non_trainable)))
+
     def own_weights(self) -> ModelWeights:
         """A copy of those that the user's model has now."""
+        weights: ModelWeights = self.template.structure.unflatten(self.template.leaves)
+        return weights
 
     @abc.abstractmethod
     def gradients(
@@ -142,13 +158,45 @@ class Model(abc.ABC):
     ) -> Step:
         """A step in inference mode."""
 
-    @abc.abstractmethod
+    def predict(self, trainable: list[Array], non_trainable: list[Array], x: Nest) -> Nest:
+        """Its outputs in inference mode."""
+        raise NotImplementedError(f"{type(self).__name__} has no method `predict`")
+
+    def descends(self, on_cpu: bool) -> bool:
+        """Whether `descended` is right for it, and faster than a gradient and then a step.
+
+        Users' code may clip a gradient on its way back, and on a CPU XLA is slow to add in place.
+        """
+        return not (on_cpu or self.traits.custom_code or self.traits.mixes_rows)
+
+    def descended(
+        self,
+        trainable: list[Array],
+        non_trainable: list[Array],
+        totals: list[Array],
+        batch: Batch,
+        rate: Array,
+    ) -> tuple[list[Array], Step]:
+        """The trainable weights after a step of plain SGD.
+
+        The rate enters with the loss, so a compiler can add the product that makes a kernel's
+        gradient straight onto the kernel.
+        """
+        changes, after = self.gradients(trainable, non_trainable, totals, batch, -rate)
+        return [w + change for w, change in zip(after.trainable, changes, strict=True)], after
+
+    def why_not_side_by_side(self) -> str | None:
+        """Asked only where nothing is compiled, and only if the answer matters."""
+        return None if self.traits.is_pure else "the model is not pure"
+
     def outline(self) -> dict[str, Nest]:
         """The "model" and the "loss", in names and numbers, for a run's identity."""
+        return {"model": (type(self).__name__, list(map(str, self.template.specs)))}
 
-    @abc.abstractmethod
     def details(self, settings: dict[str, object]) -> Details:
         """Their fingerprints, and those of a run's other `settings`, which may refer to them."""
+        known = [self.ops, self.template, *self.template.leaves]
+        return details_of({"model": self.gradients, **settings}, known)
 
     @property
     def names(self) -> list[str]:

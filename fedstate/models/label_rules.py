@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# Scaling to [0, 1] can overshoot by rounding.
+SLACK = 1e-3
+
 
 class LabelRule(NamedTuple):
     """Labels lie from `low` to `high`, or equal `ignored`. `demand` says so in words."""
@@ -32,3 +35,7 @@ class LabelRule(NamedTuple):
         if is_right.all():
             return None
         return tuple(map(int, np.unravel_index(is_right.argmin(), labels.shape)))
+
+
+def binary_rule(loss: str) -> LabelRule:
+    return LabelRule(-SLACK, 1 + SLACK, False, None, f"{loss} takes labels from 0 to 1")

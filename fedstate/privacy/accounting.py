@@ -1,23 +1,18 @@
-"""The record of privacy spent, and what dp-accounting makes of it."""
+"""The record of privacy spent, which a state carries."""
 
 from __future__ import annotations
 
 import bisect
-import contextlib
-import functools
 import math
-from collections.abc import Iterator, Mapping
-from logging import LogRecord
-from types import ModuleType
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import attrs
 import numpy as np
-from absl import logging
 
 from fedstate.backends import NUMPY, Array, Backend, Nest
 from fedstate.folds.aggregator import PrivateRule
-from fedstate.settings import flag, import_extra, real, whole
+from fedstate.privacy.epsilon import Rounds, epsilon_of
 from fedstate.state.containers import ServerState
 
 # A ledger is a float64 matrix with a row for each setting that was used. Its columns are the
@@ -73,21 +68,19 @@ def rounds(ledger: np.ndarray) -> int:
     return int(ledger[:, ROUNDS].sum())
 
 
-def charged(ledger: Array, rule: PrivateRule, sampling: Sampling, ops: Backend = NUMPY) -> Array:
-    """The ledger with one more round."""
+def charged(
+    ledger: Array, rule: PrivateRule, sampling: Sampling, ops: Backend = NUMPY, count: int = 1
+) -> Array:
+    """The ledger with `count` more rounds."""
     setting = np.array(sampling.setting(rule), np.float64)
     same = ops.all(ops.equal(ledger[:, :ROUNDS], setting), 1)
-    row = ops.concatenate([setting, [ops.sum(ledger[same][:, ROUNDS]) + 1]], 0)
+    row = ops.concatenate([setting, [ops.sum(ledger[same][:, ROUNDS]) + count]], 0)
     return ops.concatenate([ledger[~same], [row]], 0)
 
 
 def epsilon(ledger: np.ndarray, delta: float) -> float:
-    """The epsilon of all recorded rounds, by Renyi accounting."""
-    delta = real("delta", delta, 0, 1, "()")
-    orders, total = _divergences(None, 1.0)
-    for multiplier, sampling_rate, _, count in ledger.tolist():
-        total = total + count * _divergences(multiplier, sampling_rate)[1]
-    return float(_library().rdp.compute_epsilon(orders, total, delta)[0])
+    """That of all recorded rounds."""
+    return epsilon_of([Rounds(x[0], x[1], int(x[ROUNDS])) for x in ledger.tolist()], delta)
 
 
 def unrecorded(state: ServerState) -> int:
@@ -106,83 +99,15 @@ def affordable_rounds(
     """How many more rounds, up to `most`, stay within a budget of (epsilon, delta)."""
 
     def cost(more: int) -> float:
-        row = [*how.setting(rule), more]
-        return epsilon(np.vstack([ledger_of(state), row]), budget[1])
+        return epsilon(charged(ledger_of(state), rule, how, count=more), budget[1])
 
     if missing := unrecorded(state):
         raise ValueError(
             f"no max_epsilon can hold: {missing} of the state's rounds were not private. If they "
             "used only public data, start from sim.initialize(state.model)."
         )
-    return bisect.bisect(range(1, min(most, 2**53) + 1), budget[0], key=cost)
-
-
-def noise_multiplier_for(
-    epsilon: float,
-    delta: float,
-    *,
-    rounds: int,
-    sampling_rate: float = 1.0,
-    fixed_size: bool = False,
-) -> float:
-    """The least noise multiplier with which `rounds` rounds stay within (epsilon, delta).
-
-    Args:
-        epsilon: The target.
-        delta: The target's delta.
-        rounds: How many rounds will run.
-        sampling_rate: For a `Simulation`, `clients_per_round` over the number of clients. Rounds
-            whose clients are chosen in any other way get no amplification: leave it at 1.
-        fixed_size: Whether cohorts are samples of a fixed size, as with Flower's `fraction_train`.
-    """
-    epsilon, delta = real("epsilon", epsilon, 0, math.inf, "()"), real("delta", delta, 0, 1, "()")
-    rounds, rate = whole("rounds", rounds, 1), real("sampling_rate", sampling_rate, 0, 1, "(]")
-    if flag("fixed_size", fixed_size) and rate < 1:
-        raise ValueError("a sample of fixed size gets no amplification: leave sampling_rate at 1")
-    dp = _library()
-    with _quiet():
-        return (2 if fixed_size else 1) * float(
-            dp.calibrate_dp_mechanism(
-                dp.rdp.RdpAccountant,
-                lambda multiplier: _event(multiplier, rate, rounds),
-                epsilon,
-                delta,
-                tol=1e-4,
-            )
-        )
-
-
-@functools.lru_cache(maxsize=256)
-def _divergences(multiplier: float | None, sampling_rate: float) -> tuple[np.ndarray, np.ndarray]:
-    """The Renyi orders, and one round's divergence at each; of no round without a multiplier."""
-    accountant = _library().rdp.RdpAccountant()
-    if multiplier is not None:
-        with _quiet():
-            accountant.compose(_event(multiplier, sampling_rate, 1))
-    return accountant.orders, accountant.rdp
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The library warns of each order that it leaves out, although the others still bound it."""
-
-    def is_news(record: LogRecord) -> bool:
-        return "failed to converge" not in str(record.msg)
-
-    logging.get_absl_logger().addFilter(is_news)
-    try:
-        yield
-    finally:
-        logging.get_absl_logger().removeFilter(is_news)
-
-
-def _library() -> ModuleType:
-    return import_extra("dp_accounting", "privacy")
-
-
-def _event(multiplier: float, sampling_rate: float, rounds: int) -> object:
-    dp = _library()
-    event = dp.GaussianDpEvent(multiplier)
-    if sampling_rate < 1:
-        event = dp.PoissonSampledDpEvent(sampling_rate, event)
-    return dp.SelfComposedDpEvent(event, rounds)
+    # From below, since a distribution of very many rounds is slow to make.
+    most, reach = min(most, 2**53), 1
+    while reach < most and cost(reach) <= budget[0]:
+        reach *= 2
+    return bisect.bisect(range(1, min(most, reach) + 1), budget[0], key=cost)

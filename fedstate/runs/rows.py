@@ -11,7 +11,7 @@ from fedstate.server.report import Measurement, Report, with_free_names
 
 Row: TypeAlias = dict[str, Measurement]
 
-_OWN_COLUMNS = ("round", "dropped", "skipped")
+_OWN_COLUMNS = ("round", "dropped", "skipped", "bytes_up", "bytes_down")
 _CLIENT = "client at"
 _JSON_TYPES = (type(None), bool, int, float, str)
 
@@ -42,12 +42,14 @@ def entry_of(
     measurements = with_free_names(
         report.measurements, lambda name: is_ours(name) or name == "loss" or name in metrics
     )
+    traffic = {"bytes_up": report.bytes_up, "bytes_down": report.bytes_down}
     first: Row = {"round": report.round_num}
     return (
         Entry(first, first)
         .adding(metrics, not is_private)
         .adding(evaluation_columns(report.evaluation), evaluation_is_public)
         .adding(measurements | spent, True)
+        .adding({} if report.bytes_up is None else traffic, not is_private)
         .adding({"dropped": len(report.dropped)}, not is_private)
         .adding({"skipped": report.skipped}, True)
     )

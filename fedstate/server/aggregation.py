@@ -14,7 +14,7 @@ from fedstate.backends import NUMPY, Array, Nest, backend_of, without_autograph
 from fedstate.backends.tiles import Spec
 from fedstate.server.channels import ChannelState, ServerInputs, first_rule_state
 from fedstate.server.driver import NOT_FINITE, Verdict
-from fedstate.server.feeding import Feeder, valid_weight
+from fedstate.server.feeding import Arrival, Feeder, refuse_one_module, valid_weight
 from fedstate.server.layout import NON_TRAINABLE, TRAINABLE, Layout
 from fedstate.settings import instance
 from fedstate.state import leaves
@@ -66,19 +66,24 @@ def aggregate(
         first = [Spec(dtype, shape[1:]) for dtype, shape in template.specs]
         call = _Call(template, Layout.of(template, len(first), first), aggregator, stacked=True)
         positions = np.arange(len(weights), dtype=np.int32)
-        return call.result(call.feeder.stacked((template.arrays, np.array(weights), positions)))
+        return call.result(
+            call.feeder.stacked(Arrival(template.arrays, np.array(weights), positions))
+        )
     if not isinstance(values, (list, tuple)):
         clients = _weighted(values, weighting)
         head = [*itertools.islice(clients, 1)]
         template = _first([value for value, _ in head])
         call = _Call(template, Layout.of(template, len(template.specs)), aggregator)
         pairs = enumerate(itertools.chain(head, clients))
-        arrivals = ((_matched(template, i, value), weight, i) for i, (value, weight) in pairs)
+        arrivals = (
+            Arrival(_matched(template, i, value), weight, i) for i, (value, weight) in pairs
+        )
         return call.result(call.feeder.one_by_one(arrivals))
     template, weights = _first(values), _weights(len(values), weighting)
     call = _Call(template, Layout.of(template, len(template.specs)), aggregator)
     arrays = [_matched(template, *pair) for pair in enumerate(values)]
-    return call.result(call.feeder.all_at_once([*zip(arrays, weights, itertools.count())]))
+    refuse_one_module(arrays, call.feeder.layout, range(len(arrays)))
+    return call.result(call.feeder.all_at_once([*map(Arrival, arrays, weights, itertools.count())]))
 
 
 class _Call:
@@ -92,7 +97,7 @@ class _Call:
         stacked: bool = False,
     ) -> None:
         self._template, self._layout = template, layout
-        others = sorted(set(range(len(layout.specs))).difference(layout.trainable))
+        others = sorted(set(range(len(layout.specs))).difference(layout.trainable, template.ties))
         keys = None
         if private := rule.private_rule:
             if others:

@@ -66,10 +66,20 @@ class Contributions(NamedTuple):
     positions: Array
 
 
-class Unstacked(Contributions):
-    """The same, but each channel has a list of leaves for each client, as they were sent."""
+class Unstacked(NamedTuple):
+    """The same, but each channel has a list of leaves for each client, as they were sent.
 
-    __slots__ = ()
+    Clients with `scales` sent deltas, which count times those. Theirs are zero in a channel that
+    they leave out.
+    """
+
+    channels: dict[str, Nest]
+    weights: Array
+    positions: Array
+    scales: Array = None
+
+
+Clients = Contributions | Unstacked
 
 
 def model_channels(

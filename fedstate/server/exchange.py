@@ -34,6 +34,7 @@ class Exchange:
     Attributes:
         sent: The form of each thing that a client sends besides its weights.
         kept: That of each part of its state.
+        broadcast: That of each part of the server's state which it receives.
         has_own_model: Whether clients train a second model, for themselves.
 
     Raises:
@@ -64,6 +65,7 @@ class Exchange:
             full = x if algorithm.needs_full_gradient else None
             reply = algorithm.reply(view._replace(full_gradient=full), x)
         self.sent = self._packings(as_plain(dict(reply.sent)))
+        self.broadcast = list(self._server.values()) if algorithm.broadcasts_state else []
         self._refuse_unfit_parts(set(reply.state))
 
     def vector(self, ops: Backend, weights: Sequence[Array]) -> Vector:
@@ -98,7 +100,7 @@ class Exchange:
                 rule = Mean(weighted=False) if is_sum else guard_of(self._rule)
                 specs = self._ops.working_specs(packing.specs)
                 others.append(Channel(_channel(name), specs, rule))
-        return [trainable._replace(takes_deltas=DELTA in self.sent), *others]
+        return [trainable, *others]
 
     def inputs(self, inputs: ServerInputs, state: Parts) -> ServerInputs:
         own = {_channel(name): ChannelState(None) for name in self.sent if name != DELTA}

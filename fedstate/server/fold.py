@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fedstate.backends import Array, Backend, Nest, dtypes, offsets
+from fedstate.backends import NUMPY, Array, Backend, Nest, dtypes, offsets
 from fedstate.folds.aggregator import Aggregator, Context
 from fedstate.folds.cohort import Cohort, Selection, l2_norms, unknown_norms
 from fedstate.folds.transform import Transform
-from fedstate.server.channels import Channel, ChannelState, Contributions, ServerInputs, Unstacked
+from fedstate.server.channels import Channel, ChannelState, Clients, ServerInputs, Unstacked
 from fedstate.state import nests
 
 # As `Backend.compile`: a function, and the places of its arguments that are no arrays.
@@ -23,7 +23,7 @@ Blend = Callable[
 
 
 class Partial(NamedTuple):
-    """The number of clients so far, and each channel's partial result."""
+    """The number of clients so far, and each channel's partial result: None if none sent it."""
 
     clients: Array
     channels: tuple[Nest, ...]
@@ -66,7 +66,7 @@ class Fold:
         self._blend = blend
         self.ops, self.channels, self._compiler = ops, channels, compiler or ops.compile
         self._working_specs = [ops.working_specs(channel.specs) for channel in channels]
-        is_wide = ops.is_eager or any(s.dtype.itemsize == 8 for c in channels for s in c.specs)
+        is_wide = ops is NUMPY or any(s.dtype.itemsize == 8 for c in channels for s in c.specs)
         self.dtype = ops.working_dtype(dtypes.FLOAT64) if is_wide else dtypes.FLOAT32
         rules = [channel.aggregator for channel in channels]
         self.min_clients = max(rule.min_clients for rule in rules if rule is not None)
@@ -84,10 +84,12 @@ class Fold:
         return Fold(self.ops, channels, self._compiler, self._blend)
 
     def start(self, inputs: ServerInputs) -> Partial:
-        return self._start(self._contexts(inputs))
+        pairs = zip(self.channels, self._contexts(inputs), strict=True)
+        empty = [c.aggregator.start(context) if c.aggregator else () for c, context in pairs]
+        return Partial(self.ops.cast(0, dtypes.INT32), tuple(empty))
 
     def add(
-        self, inputs: ServerInputs, partial: Partial | None, clients: Contributions, screen: bool
+        self, inputs: ServerInputs, partial: Partial | None, clients: Clients, screen: bool
     ) -> tuple[Partial, Findings]:
         """Adds the clients that have weight and finite values.
 
@@ -96,14 +98,17 @@ class Fold:
         ops, weights = self.ops, self.ops.cast(clients.weights, self.dtype)
         named: dict[str, Selection] = {}
         contexts, is_stacked = self._contexts(inputs, named), type(clients) is not Unstacked
-        partial = self._start(contexts) if partial is None else partial
-        sound, cohorts = weights > 0, []
-        for channel, context in zip(self.channels, contexts, strict=True):
-            values, origin = clients.channels[channel.name], inputs.channels[channel.name].values
+        scales = getattr(clients, "scales", None)
+        sound, cohorts = weights > 0, {}
+        for place, (channel, context) in enumerate(zip(self.channels, contexts, strict=True)):
+            if (values := clients.channels.get(channel.name)) is None:
+                continue
+            origin = None if scales is not None else inputs.channels[channel.name].values
             origin, specs = (
                 (None, context.leaves) if channel.takes_deltas else (origin, channel.specs)
             )
             deltas = ops.deltas(values, origin, specs, is_stacked)
+            deltas = deltas if scales is None else ops.scale(deltas, scales)
             for transform in channel.transforms:
                 changed = transform.apply(ops, deltas, clients.positions)
                 deltas = ops.deltas(changed, None, context.leaves, stacked=True)
@@ -111,27 +116,28 @@ class Fold:
             if screen and channel.specs:
                 norms, finite = l2_norms(ops, deltas, weights)
                 sound = sound & finite
-            cohorts.append(Cohort(deltas, weights, clients.positions, norms))
-        parts = zip(self.channels, contexts, partial.channels, cohorts, strict=True)
-        sums = [
-            channel.aggregator.add(context, old, cohort.keep(ops, sound))
-            if channel.aggregator
-            else ()
-            for channel, context, old, cohort in parts
-        ]
-        return Partial(partial.clients + ops.count(sound), tuple(sums)), Findings(sound, named)
+            cohorts[place] = Cohort(deltas, weights, clients.positions, norms)
+        sums = list(partial.channels) if partial else [None] * len(contexts)
+        for place, cohort in cohorts.items():
+            rule, context, old = self.channels[place].aggregator, contexts[place], sums[place]
+            if rule is not None:
+                old = rule.start(context) if old is None else old
+            sums[place] = rule.add(context, old, cohort.keep(ops, sound)) if rule else ()
+        count = ops.count(sound) + partial.clients if partial else ops.count(sound)
+        return Partial(count, tuple(sums)), Findings(sound, named)
 
     def merge(self, left: Partial, right: Partial) -> Partial:
         """Joins two partial results. Held clients are not passed through a compiled call."""
         parts = zip(self._merges, left.channels, right.channels, strict=True)
-        return Partial(left.clients + right.clients, tuple(merge(a, b) for merge, a, b in parts))
+        both = (b if a is None else a if b is None else merge(a, b) for merge, a, b in parts)
+        return Partial(left.clients + right.clients, tuple(both))
 
     def finish(self, inputs: ServerInputs, partial: Partial) -> Outcome:
         """Also decides whether the round counts: enough clients, and nothing that is not finite."""
         deltas, rule_states, measurements, fresh = {}, {}, {}, []
         parts = zip(self.channels, self._contexts(inputs), partial.channels, strict=True)
         for channel, context, own in parts:
-            if (rule := channel.aggregator) is not None:
+            if (rule := channel.aggregator) is not None and own is not None:
                 delta, rule_states[channel.name], measured = rule.finish(context, own)
                 deltas[channel.name] = _fitted(rule, context, delta)
                 fresh.append(_floats_of(rule, context, rule_states[channel.name]))
@@ -152,7 +158,7 @@ class Fold:
         return Outcome(states, measurements, partial.clients, counts, memory)
 
     def whole(
-        self, inputs: ServerInputs, clients: Contributions, screen: bool
+        self, inputs: ServerInputs, clients: Clients, screen: bool
     ) -> tuple[Outcome, Findings]:
         """`add` and `finish`, for a round of one chunk, so that a compiler can fuse them."""
         partial, findings = self.add(inputs, None, clients, screen)
@@ -189,11 +195,6 @@ class Fold:
             return merge if rule.holds_cohort else self._compiler(merge, ())
 
         return [merge_of(channel.aggregator) for channel in self.channels]
-
-    def _start(self, contexts: list[Context]) -> Partial:
-        pairs = zip(self.channels, contexts, strict=True)
-        empty = [c.aggregator.start(context) if c.aggregator else () for c, context in pairs]
-        return Partial(self.ops.cast(0, dtypes.INT32), tuple(empty))
 
     def _contexts(
         self, inputs: ServerInputs, named: dict[str, Selection] | None = None

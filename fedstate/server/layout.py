@@ -23,16 +23,20 @@ class Layout(NamedTuple):
         specs: The types of all leaves.
         trainable: Trainable floats, which pass the aggregator and the optimizer.
         non_trainable: Non-trainable floats and all integers, which never pass the optimizer.
+        ties: Each leaf that is the same weight as an earlier one, and that one.
     """
 
     specs: tuple[Spec, ...]
     trainable: tuple[int, ...]
     non_trainable: tuple[int, ...]
+    ties: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def of(cls, template: Template, trainable_leaves: int, specs: Sequence[Spec] = ()) -> Layout:
         """The layout of a nest whose first leaves are the trainable ones."""
-        layout, unfit = _layout(tuple(specs or template.specs), trainable_leaves)
+        layout, unfit = _layout(
+            tuple(specs or template.specs), trainable_leaves, (*template.ties.items(),)
+        )
         if unfit:
             path, dtype = template.paths[unfit[0]], layout.specs[unfit[0]].dtype
             raise TypeError(f"{path}: {dtype} values cannot be aggregated")
@@ -70,18 +74,25 @@ class Layout(NamedTuple):
         for name, values in channels.items():
             for index, value in zip(getattr(self, name), values, strict=True):
                 new[index] = value
+        for index, first in self.ties:
+            new[index] = new[first]
         return new
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(specs: tuple[Spec, ...], trainable_leaves: int) -> tuple[Layout, list[int]]:
+def _layout(
+    specs: tuple[Spec, ...], trainable_leaves: int, ties: tuple[tuple[int, int], ...]
+) -> tuple[Layout, list[int]]:
     """Also the leaves that have no way through a round."""
     trainable, non_trainable, unfit = [], [], []
+    tied = dict(ties)
     for index, (dtype, _) in enumerate(specs):
+        if index in tied:
+            continue
         if dtypes.is_float(dtype) and index < trainable_leaves:
             trainable.append(index)
         elif dtypes.is_float(dtype) or dtypes.is_integer(dtype):
             non_trainable.append(index)
         elif dtype.kind not in "bO":
             unfit.append(index)
-    return Layout(specs, tuple(trainable), tuple(non_trainable)), unfit
+    return Layout(specs, tuple(trainable), tuple(non_trainable), ties), unfit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sized
 from typing import TypeAlias, TypeVar
 
 import attrs
@@ -14,6 +14,10 @@ T = TypeVar("T")
 ClientId: TypeAlias = Hashable
 # A Python number, a list of numbers or a list of client ids: whichever the rule or metric gives.
 Measurement: TypeAlias = Nest
+
+
+def _count(by_client: Sized) -> str:
+    return f"<{len(by_client)} clients>"
 
 
 @attrs.frozen
@@ -28,6 +32,9 @@ class Report:
         metrics: In a simulation, the loss and metrics of training, over all clients that counted.
         client_metrics: In a simulation, the same for each of those clients, by id.
         evaluation: In `Simulation.run`, the metrics on `eval_data`, if this round was evaluated.
+        staleness: On a server, how many rounds old each client's update was, by id.
+        bytes_up: In a simulation, what all clients sent.
+        bytes_down: What they received: all that changes from round to round.
     """
 
     round_num: int
@@ -35,10 +42,11 @@ class Report:
     skipped: str | None = None
     measurements: dict[str, Measurement] = attrs.Factory(dict)
     metrics: dict[str, Measurement] = attrs.Factory(dict)
-    client_metrics: dict[Hashable, dict[str, Measurement]] = attrs.field(
-        factory=dict, repr=lambda metrics: f"<{len(metrics)} clients>"
-    )
+    client_metrics: dict[Hashable, dict[str, Measurement]] = attrs.field(factory=dict, repr=_count)
     evaluation: dict[str, Measurement] = attrs.Factory(dict)
+    staleness: dict[Hashable, int] = attrs.field(factory=dict, repr=_count)
+    bytes_up: int | None = None
+    bytes_down: int | None = None
 
 
 def with_free_names(

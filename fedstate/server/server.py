@@ -3,41 +3,29 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import attrs
 
 from fedstate import aggregators, optimizers
-from fedstate.backends import NUMPY, Array, without_autograph
+from fedstate.backends import NUMPY, without_autograph
 from fedstate.privacy import accounting
+from fedstate.server.admission import Admission, Policy
 from fedstate.server.channels import first_rule_state
-from fedstate.server.feeding import Arrival, Feeder, valid_weight
+from fedstate.server.feeding import Feeder, refuse_one_module
 from fedstate.server.layout import TRAINABLE, Layout
-from fedstate.server.report import ClientId, Report
+from fedstate.server.open_round import OpenRound
+from fedstate.server.report import Report
 from fedstate.server.transition import Transition, beside
-from fedstate.settings import checked, flag, instance
+from fedstate.server.updates import ClientUpdate, by_id
+from fedstate.settings import checked, flag, instance, real, whole
 from fedstate.state import leaves, nests
 from fedstate.state.containers import ModelWeights, ServerState
 from fedstate.state.swap import model_template
-from fedstate.state.validation import Template, WeightMismatchError
+from fedstate.state.validation import Template
 
 _AGGREGATOR_HINT = "fs.aggregators.mean() (an optimizer goes in optimizer=)"
-
-
-@attrs.frozen(eq=False)
-class ClientUpdate:
-    """What a client sends back. It is neither copied nor changed.
-
-    Attributes:
-        model: Its weights after training, not their difference from the server's.
-        num_examples: Its weight in a mean. A client with none counts for nothing.
-        client_id: Its name in reports; by default its position among the updates.
-    """
-
-    model: ModelWeights
-    num_examples: float
-    client_id: ClientId = None
 
 
 @attrs.frozen
@@ -47,7 +35,9 @@ class Server:
     Attributes:
         aggregator: Combines the clients' deltas, which are client minus server.
         optimizer: Takes the negated result as its gradient. The default makes FedAvg.
-        on_mismatch: Whether an update that does not fit the model raises or is dropped.
+        on_mismatch: Whether a malformed update raises or is dropped, in `next`.
+        max_staleness: A delta that is more rounds old is dropped.
+        staleness_exponent: One that is t rounds old is scaled by (1 + t) ** -exponent.
     """
 
     aggregator: aggregators.Aggregator = checked(
@@ -59,12 +49,16 @@ class Server:
     on_mismatch: Literal["raise", "drop"] = attrs.field(
         default="raise", validator=attrs.validators.in_(("raise", "drop"))
     )
+    max_staleness: int = checked(whole, default=0, kw_only=True)
+    staleness_exponent: float = checked(real, default=0.5, kw_only=True)
 
     def initialize(self, weights: ModelWeights) -> ServerState:
         """The state before the first round, with a copy of `weights`."""
         instance("weights", weights, ModelWeights, "fs.ModelWeights.from_model(model)")
         Template(weights).match(weights, "the weights cannot start a run", refuse_nan=True)
-        model = nests.map_leaves(leaves.snapshot, weights)
+        self._refuse_trained_statistics(weights)
+        found, structure = nests.flatten(weights)
+        model = structure.unflatten(leaves.snapshots(found))
         rule_state = first_rule_state(self.aggregator, Layout.of_model(Template(model)))
         state = ServerState(model, delta_aggregate_state=rule_state)
         if self.aggregator.private_rule:
@@ -84,20 +78,26 @@ class Server:
         one client's presence keeps another out. Such a round costs more privacy.
 
         Raises:
-            WeightMismatchError: An update does not fit the model, unless those are dropped.
-            ValueError: A weight is negative or not finite, or a client id is repeated.
+            WeightMismatchError: An update does not fit the model.
+            ValueError: A weight is negative or not finite, or a client id is repeated. With
+                `on_mismatch="drop"`, no update raises.
         """
-        transition = Transition(state, self.aggregator, self.optimizer)
-        sampling = accounting.Sampling(fixed_size=flag("fixed_size", fixed_size))
-        ids: dict[ClientId, None] = {}
-        dropped: dict[ClientId, str] = {}
-        arrivals = self._arrivals(transition.template, updates, ids, dropped)
-        feeder = Feeder(transition.layout, self.aggregator, self.optimizer, transition.inputs)
+        admission, feeder, sampling = self._begun(state, fixed_size, self.on_mismatch == "raise")
         if isinstance(updates, (list, tuple)):
-            verdict = feeder.all_at_once(list(arrivals))
+            arrivals = [*filter(None, map(admission.admit, by_id(updates)))]
+            ids = [admission.ids[one.position] for one in arrivals]
+            refuse_one_module([one.arrays for one in arrivals], feeder.layout, ids)
+            verdict = feeder.all_at_once(arrivals)
         else:
-            verdict = feeder.one_by_one(arrivals)
-        return transition.conclude(verdict, list(ids), dropped, sampling)
+            verdict = feeder.one_by_one(filter(None, map(admission.admit, updates)))
+        return admission.conclude(verdict, sampling)
+
+    def open(self, state: ServerState, *, fixed_size: bool = False) -> OpenRound:
+        """A round to `add` updates to, from any thread, and then to `close`.
+
+        It drops every bad update, whatever `on_mismatch` says. `fixed_size` is as for `next`.
+        """
+        return OpenRound(*self._begun(state, fixed_size, raises=False))
 
     def reset_optimizer(self, state: ServerState) -> ServerState:
         """The state with this server's optimizer started afresh, as after a swap."""
@@ -124,37 +124,22 @@ class Server:
             )
         return spent
 
-    def _arrivals(
-        self,
-        template: Template,
-        updates: Iterable[ClientUpdate],
-        ids: dict[ClientId, None],
-        dropped: dict[ClientId, str],
-    ) -> Iterator[Arrival]:
-        """The updates that fit and have examples. Fills in `ids` and `dropped` on the way."""
-        for position, update in enumerate(updates):
-            if not isinstance(update, ClientUpdate):
-                raise TypeError(f"update {position} is no ClientUpdate but {type(update).__name__}")
-            client = position if update.client_id is None else plain_id(update.client_id)
-            if client in ids:
-                raise ValueError(f"client id {client!r} is repeated")
-            ids[client] = None
-            weight = valid_weight(client, update.num_examples)
-            try:
-                arrays = template.match_plain(update.model) or template.match(
-                    update.model, f"the update of client {client!r} does not fit the model"
-                )
-            except WeightMismatchError as error:
-                if self.on_mismatch == "raise":
-                    raise
-                dropped[client] = str(error)
-            else:
-                if weight:
-                    yield arrays, weight, position
+    def _refuse_trained_statistics(self, weights: ModelWeights) -> None:
+        """As in a whole `state_dict`. An optimizer could make such a variance negative."""
+        names = weights.trainable if isinstance(weights.trainable, Mapping) else ()
+        found = [name for name in names if str(name).rpartition(".")[2] == "running_var"]
+        if found and self.optimizer != optimizers.sgd(1.0):
+            raise ValueError(
+                f"{found[0]!r} is a BatchNorm statistic among the trainable weights, and would pass "
+                "the optimizer. fs.ModelWeights.from_model(module) sets buffers apart."
+            )
 
-
-def plain_id(client_id: Array) -> Array:
-    """A NumPy scalar or a scalar tensor as the Python value that it holds."""
-    if hasattr(client_id, "__array__") and (array := leaves.to_numpy(client_id)).ndim == 0:
-        return client_id if array.dtype.kind in "mM" else array.item()
-    return client_id
+    def _begun(
+        self, state: ServerState, fixed_size: bool, raises: bool
+    ) -> tuple[Admission, Feeder, accounting.Sampling]:
+        transition = Transition(state, self.aggregator, self.optimizer)
+        return (
+            Admission(transition, Policy(raises, self.max_staleness, self.staleness_exponent)),
+            Feeder(transition.layout, self.aggregator, self.optimizer, transition.inputs),
+            accounting.Sampling(fixed_size=flag("fixed_size", fixed_size)),
+        )

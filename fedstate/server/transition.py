@@ -21,9 +21,12 @@ from fedstate.server.report import ClientId, Measurement, Report
 from fedstate.state import leaves, nests
 from fedstate.state.clients.states import FINE_TUNED
 from fedstate.state.containers import ServerState, of_own_arrays
-from fedstate.state.slots import Resting
+from fedstate.state.slots import Resting, with_masters
 from fedstate.state.swap import model_template
 from fedstate.state.validation import Template
+
+# The clients' ids, by position.
+Ids = Sequence[ClientId] | Mapping[int, ClientId]
 
 
 class Transition:
@@ -57,9 +60,10 @@ class Transition:
                 "delta_aggregate_state",
                 lambda: f"the state does not fit {aggregator!r}",
             )
+        first, found = optimizer.initialize(NUMPY, whole.trainable_specs), state.optimizer_state
         slots = _resumed(
-            optimizer.initialize(NUMPY, whole.trainable_specs),
-            state.optimizer_state,
+            first,
+            with_masters(found, first) if _has_leaves(found) else found,
             "optimizer_state",
             lambda: (
                 f"the state does not fit {optimizer!r}; Server.reset_optimizer starts it afresh"
@@ -80,7 +84,7 @@ class Transition:
     def conclude(
         self,
         verdict: Verdict,
-        ids: Sequence[ClientId],
+        ids: Ids,
         dropped: Mapping[ClientId, str],
         sampling: accounting.Sampling,
     ) -> tuple[ServerState, Report]:
@@ -190,7 +194,7 @@ def _next(round_num: Array) -> Array:
     return leaves.like(round_num, np.asarray(int(round_num) + 1, dtype))
 
 
-def _plain(measurement: Nest, ids: Sequence[ClientId]) -> Measurement:
+def _plain(measurement: Nest, ids: Ids) -> Measurement:
     if isinstance(measurement, Selection):
         positions, chosen = map(leaves.to_numpy, measurement)
         return [ids[position] for position in sorted(positions[chosen])]

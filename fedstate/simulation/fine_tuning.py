@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -76,9 +77,9 @@ class FineTuner:
         refuse_unfit(FINE_TUNED, old, self._packing, "the weights that train")
         packings = {name: table.packing for name, table in tables.items()}
         if (key := tuple(packings.items())) not in self._compiled:
-            self._compiled[key] = placement.compile_chunk(
-                lambda *given: self._chunk(packings, *given)
-            )
+            program_of = functools.partial(self._program, packings)
+            loops = ClientLoops.by_form(placement, self._schedule, program_of)
+            self._compiled[key] = placement.compile_chunk(functools.partial(_chunk, loops))
         is_resident = placement.plan.rows == "resident"
         shared = weights, rate, (resident or self._loader.resident()) if is_resident else None
 
@@ -102,10 +103,8 @@ class FineTuner:
             logging.warning(message, len(diverged), diverged[:10])
         return keeping.tables()[FINE_TUNED]
 
-    def _chunk(
-        self, packings: Mapping[str, Packing], form: Form, shared: Nest, chunk: ChunkInput
-    ) -> Nest:
-        (weights, rate, examples), steps, ops = shared, self._steps, self._steps.model.ops
+    def _program(self, packings: Mapping[str, Packing], given: Nest) -> ClientProgram:
+        (weights, rate), steps, ops = given, self._steps, self._steps.model.ops
         optimizer = LocalOptimizer(self.client.optimizer, self.client.proximal)
 
         def view(own: tuple[Named, Array]) -> ClientView:
@@ -113,20 +112,21 @@ class FineTuner:
             return ClientView(ops, start, {}, {}, own[1], rate, optimizer)
 
         def close(_: Nest, ends: list[Nest]) -> tuple[dict[str, list[Array]], Array]:
-            arrays = self._packing.arrays(ends[0].weights)
+            arrays = self._packing.arrays(steps.narrow(ends[0].weights))
             return {FINE_TUNED: arrays}, are_finite(ops, arrays)
 
         loop = training_loop(
             steps, lambda own: weights | own[0], view, [*modifiers(self.client), FedAvg()]
         )
-        program = ClientProgram(
+        return ClientProgram(
             lambda held, lane: (own_weights(ops, weights, held, packings), lane.steps),
             [loop],
             close,
         )
-        work = Work(examples or chunk.examples, chunk.order, chunk.lanes, chunk.held)  # type: ignore[arg-type]
-        return (
-            *ClientLoops.of(self._placement, self._schedule, form).run(program, work),
-            chunk.weights,
-            chunk.positions,
-        )
+
+
+def _chunk(
+    loops: Callable[[Form], ClientLoops], form: Form, shared: Nest, chunk: ChunkInput
+) -> Nest:
+    work = Work(shared[2] or chunk.examples, chunk.order, chunk.lanes, chunk.held)  # type: ignore[arg-type]
+    return *loops(form).run(shared[:2], work), chunk.weights, chunk.positions

@@ -13,6 +13,7 @@ from fedstate.algorithms.vector import Parts
 from fedstate.attacks import Attack
 from fedstate.backends import NUMPY, Array, Device
 from fedstate.backends.cluster import Cluster
+from fedstate.compression import Codec
 from fedstate.data.federated import FederatedData
 from fedstate.folds.transform import CohortFunction, UpdatesFunction
 from fedstate.models.base import Execution, Model
@@ -39,6 +40,7 @@ from fedstate.simulation.training.queue import Queue
 from fedstate.simulation.training.roles import Named, Roles, only
 from fedstate.simulation.training.steps import Steps
 from fedstate.simulation.training.trainer import Broadcast, CohortResult, Launched, Trainer
+from fedstate.simulation.training.uplink import Uplink
 from fedstate.state import nests
 from fedstate.state.clients.keys import stand_ins
 from fedstate.state.clients.states import FINE_TUNED, ClientStates
@@ -59,6 +61,7 @@ class Method:
     algorithm: Algorithm
     transform: UpdatesFunction | None
     attack: Attack | None
+    compression: Codec | None
 
 
 class SimulatedRounds:
@@ -93,7 +96,8 @@ class SimulatedRounds:
         optimizer = LocalOptimizer(client.optimizer, client.proximal)
         population = int(np.count_nonzero(data.sizes))
         self._exchange = Exchange(ops, method.algorithm, optimizer, rule, specs, population)
-        local = LocalTraining(self.steps, client, self._exchange)
+        self._uplink = Uplink(ops, roles, self._exchange, method.compression)
+        local = LocalTraining(self.steps, client, self._exchange, self._uplink)
         self._packings = local.packings
         self._ids = stand_ins(data.client_ids) if local.packings else {}
         trainable, *others = self._exchange.channels(
@@ -101,7 +105,10 @@ class SimulatedRounds:
         )
         assert trainable.aggregator is not None
         rule = method.attack.before(trainable.aggregator) if method.attack else trainable.aggregator
-        channels = [trainable._replace(aggregator=rule), *others]
+        channels = [
+            trainable._replace(aggregator=rule, takes_deltas=self._uplink.sends_deltas),
+            *others,
+        ]
         job = Job(
             schedule,
             # Side by side, a second chunk for a few more clients takes as long as the first.
@@ -176,7 +183,10 @@ class SimulatedRounds:
         def reported() -> Report:
             pooled, each = self.scorer(totals) if totals else ({}, [])
             by_id = {ids[positions[i]]: each[i] for i in np.argsort(positions)}
-            return attrs.evolve(report, metrics=pooled, client_metrics=by_id)
+            up, down = (len(ids) * x for x in (self._uplink.bytes_up, self._uplink.bytes_down))
+            return attrs.evolve(
+                report, metrics=pooled, client_metrics=by_id, bytes_up=up, bytes_down=down
+            )
 
         return state, reported
 
@@ -232,7 +242,8 @@ class SimulatedRounds:
         if others := sorted(states.tables.keys() - self._packings.keys() - {FINE_TUNED}):
             raise WeightMismatchError(
                 f"the state's clients keep {others[0]!r}, which this simulation would not train: "
-                "it has another algorithm or personal=. Start from sim.initialize(state.model)."
+                "it has another algorithm, personal= or compression=. Start from "
+                "sim.initialize(state.model)."
             )
         tables = {k: states.tables.get(k) or Table(x) for k, x in self._packings.items()}
         for name, table in tables.items():

@@ -17,7 +17,12 @@ from fedstate.simulation.rounds import Method
 from fedstate.simulation.training.steps import Steps
 
 # What every run had whose checkpoints do not name these.
-_UNNAMED = {"algorithm": FedAvg(), "choice of personal weights": [], "attack": None}
+_UNNAMED = {
+    "algorithm": FedAvg(),
+    "choice of personal weights": [],
+    "attack": None,
+    "compression": None,
+}
 
 
 def identity_of(
@@ -34,6 +39,7 @@ def identity_of(
         "transform_updates": method.transform,
         "algorithm": method.algorithm,
         "attack": method.attack,
+        "compression": method.compression,
     }
     outline = model.outline() | identity.outline_of_server(server)
     outline |= {"seed": seed, "choice of personal weights": sorted(steps.roles.personal)}

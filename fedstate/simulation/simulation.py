@@ -7,6 +7,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from types import NoneType
 from typing import TypeVar
 
 import attrs
@@ -18,6 +19,7 @@ from fedstate.backends import NUMPY, Device, Nest
 from fedstate.backends.compiled import CompiledBackend
 from fedstate.checkpoint.files import Path
 from fedstate.checkpoint.folder import Folder
+from fedstate.compression import Codec
 from fedstate.data.arrays import UserData
 from fedstate.data.federated import FederatedData
 from fedstate.folds.transform import UpdatesFunction
@@ -29,7 +31,8 @@ from fedstate.runs.helper import Helper
 from fedstate.runs.history import History
 from fedstate.runs.journal import Journal, Storage
 from fedstate.server.report import ClientId, Measurement, Report
-from fedstate.server.server import Server, plain_id
+from fedstate.server.server import Server
+from fedstate.server.updates import plain_id
 from fedstate.settings import flag, instance, local_path, whole
 from fedstate.simulation.client import Client
 from fedstate.simulation.cohorts.sampling import ClientWeights, Sampler
@@ -59,8 +62,9 @@ class Simulation:
     """The round loop, compiled, on the best device there is.
 
     Args:
-        model: A Keras 2 or Keras 3 model, which keeps its own weights.
-        loss: As for `keras.Model.compile`, like `metrics`, `weighted_metrics` and `loss_weights`.
+        model: A Keras model, a PyTorch module or one of `fs.models`. It keeps its own weights.
+        loss: For Keras as in `compile`, like `metrics`, `weighted_metrics` and `loss_weights`.
+            Otherwise a function of outputs and labels, as is each metric but "accuracy".
         data: The clients' examples.
         client: How clients train.
         server: How their updates are combined.
@@ -76,6 +80,7 @@ class Simulation:
         plan: Fields of the plan to set, instead of leaving them to its rules.
         client_weights: `{id: weight}`, or a function of a client's id and number of rows. By
             default a client's weight is its number of rows.
+        compression: One of `fs.compression`, which each client's delta passes.
         attack: One of `fs.attacks`, which makes some clients hostile.
         transform_updates: `fn(deltas, ids)` returns changed deltas before they are aggregated.
             `deltas` has a NumPy array for each trainable weight, with a row for each of `ids`.
@@ -102,6 +107,7 @@ class Simulation:
         device: Device = None,
         plan: Plan = _PLAN,
         client_weights: ClientWeights = None,
+        compression: Codec | None = None,
         attack: Attack | None = None,
         transform_updates: UpdatesFunction | None = None,
     ) -> None:
@@ -111,24 +117,23 @@ class Simulation:
             instance("server", server, Server, "fs.Server(optimizer=...)"),
             instance("algorithm", algorithm, Algorithm, "fs.algorithms.scaffold()"),
             transform_updates,
-            None if attack is None else instance("attack", attack, Attack, "fs.attacks.alie(ids)"),
+            instance("attack", attack, (Attack, NoneType), "fs.attacks.alie(ids)"),
+            instance("compression", compression, (Codec, NoneType), "fs.compression.quantize(8)"),
         )
         self._wanted = instance("plan", plan, Plan, "fs.Plan(chunk_size=8)")
         self._seed = whole("seed", seed)
         self.interrupted: tuple[ServerState, History] | None = None
         self._sampler = Sampler(data, server.aggregator, clients_per_round, client_weights)
-        if loss is None:
-            raise ValueError("loss must be a loss, or its name")
         # A backend of the caller's stands for its best device. Through one, the benchmarks see
         # the programs that are built for a GPU where there is none.
         ops, device = (
             (device, None) if isinstance(device, CompiledBackend) else (backend_for(model), device)
         )
         found, cluster = find_devices(ops, device)
+        ops = ops.at(found)
         ops.reuse_compilations()
-        with ops.on(found):
-            objective = Objective(loss, loss_weights, metrics, weighted_metrics)
-            pure = adapted(ops, model, objective, data.sample, data.columns)
+        objective = Objective(loss, loss_weights, metrics, weighted_metrics)
+        pure = adapted(ops, found, model, objective, data)
         self._roles = Roles(pure, personal)
         rounds = self._rounds = SimulatedRounds(
             pure, self._roles, self._method, data, self._sampler, plan, (found, cluster)
@@ -164,7 +169,7 @@ class Simulation:
                 )
             if not self._first_weights:
                 # Each process has drawn its own random weights.
-                agreed = self._placement.agree(nests.leaves_of(own))
+                agreed = self._placement.agree(self._placement.to_numpy(nests.leaves_of(own)))
                 self._first_weights.append(template.structure.unflatten(agreed))
             weights = self._first_weights[0]
         instance("weights", weights, ModelWeights, "fs.ModelWeights.from_model(model)")

@@ -27,6 +27,7 @@ from fedstate.state.keras_internals import (
 )
 from fedstate.state.keras_names import names_of
 from fedstate.state.places import Places, within
+from fedstate.state.torch_modules import is_module, tensors_of
 from fedstate.state.validation import Template
 
 # By the `id` of a list, the weights that hold it, so that the list alone still tells its places.
@@ -51,20 +52,22 @@ class ModelWeights:
     def from_model(cls, model: KerasModel) -> ModelWeights:
         """Copies the weights of a built Keras 2, Keras 3 or TFF model into lists of NumPy arrays.
 
-        They know which variable each entry is. Inside a TensorFlow graph they are tensors.
+        They know which variable each entry is. Inside a TensorFlow graph they are tensors. A
+        PyTorch module gives tensors on its device, under their `state_dict` names.
         """
 
         def copy(variable: Variable) -> Array:
             array = leaves.as_array(variable)
             ops = backend_of(array)
-            return ops.snapshot(array) if ops.is_traced(array) else np.array(ops.to_numpy(array))
+            is_kept = ops.is_traced(array) or is_module(model)
+            return ops.snapshot(array) if is_kept else np.array(ops.to_numpy(array))
 
         weights: ModelWeights = nests.map_leaves(copy, variables_of(model))
         return weights
 
     @without_autograph
     def assign_weights_to(self, model: KerasModel, only: Collection[str] | None = None) -> None:
-        """Sets every weight of a Keras model, or raises `WeightMismatchError` and sets none.
+        """Sets every weight of a model, or raises `WeightMismatchError` and sets none.
 
         Weights that know their places reach their own variables, whatever is frozen. With `only`,
         a list of names of layers or of weights, the model's other weights stay and need not fit.
@@ -150,7 +153,7 @@ def _detached(nest: Nest) -> Nest:
     found, structure = nests.flatten(nest)
     if not any(map(leaves.may_change, found)):
         return nest
-    return structure.unflatten(leaves.snapshot(x) if leaves.may_change(x) else x for x in found)
+    return structure.unflatten(leaves.snapshots(found, only_changing=True))
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -202,11 +205,14 @@ def with_client_states(state: ServerState, clients: ClientStates) -> ServerState
 
 def variables_of(model: KerasModel) -> ModelWeights:
     """The variables themselves, without the seeds and metrics that Keras keeps beside them."""
+    if is_module(model):
+        parts = tensors_of(model)[:2]
+        return placed(ModelWeights(*([*x.values()] for x in parts)), Places(*map(tuple, parts)))
     if hasattr(model, "forward_pass"):  # A tff.learning.models.VariableModel.
         weights = ModelWeights(list(model.trainable_variables), list(model.non_trainable_variables))
         return _named(next(filter(is_layer, vars(model).values()), None), weights)
     if not hasattr(type(model), "trainable_weights"):
-        raise TypeError(f"expected a Keras model, found {type(model).__name__}")
+        raise TypeError(f"expected a Keras model or a PyTorch module, found {type(model).__name__}")
     if not model.built:
         raise ValueError(
             f"the model {model.name!r} has no weights yet: give it a keras.Input, "
@@ -230,7 +236,7 @@ def _named(model: KerasModel, variables: ModelWeights) -> ModelWeights:
 def assign(model: KerasModel, variables: Sequence[Variable], values: Sequence[Array]) -> None:
     """Sets some of the model's variables, unchecked."""
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        (variable.detach().copy_ if is_module(model) else variable.assign)(value)
     for layer in normalizers_of(model):
         if not backend_of(layer.mean).is_traced(layer.mean):
             copies = layer.mean, layer.variance

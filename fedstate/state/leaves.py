@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -24,7 +25,9 @@ def as_array(leaf: Array) -> Array | None:
     if _is_keras_variable(leaf):
         leaf = leaf.value
     if backend_of(leaf) is not NUMPY:
-        return leaf
+        return (
+            None if getattr(leaf, "is_sparse", False) or getattr(leaf, "is_meta", False) else leaf
+        )
     masked = sys.modules.get("numpy.ma")
     if masked and masked.is_masked(leaf):
         return None
@@ -41,6 +44,11 @@ def to_numpy(array: Array) -> np.ndarray:
     return backend_of(array).to_numpy(array)
 
 
+def as_real(array: np.ndarray) -> np.ndarray:
+    """A complex array as pairs of floats along one more axis; any other as it is."""
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
 def snapshot(leaf: Array) -> Array:
     """The leaf's present value, which nothing that happens to `leaf` can change."""
     if isinstance(leaf, (*_PYTHON_LEAVES, np.generic)) or (array := as_array(leaf)) is None:
@@ -48,19 +56,39 @@ def snapshot(leaf: Array) -> Array:
     return freeze(backend_of(array).snapshot(array))
 
 
+def ties(arrays: Sequence[Array]) -> dict[int, int]:
+    """For each tensor that is the same weight as an earlier one, the index of that."""
+    firsts: dict[Hashable, int] = {}
+    addresses = (backend_of(array).address(array) for array in arrays)
+    found = {i: firsts.setdefault(x, i) for i, x in enumerate(addresses) if x is not None}
+    return {index: first for index, first in found.items() if first != index}
+
+
+def snapshots(found: Sequence[Array], only_changing: bool = False) -> list[Array]:
+    """As `snapshot` of each. Tied tensors stay one."""
+    tied, copies = ties(found), list(found)
+    for index, leaf in enumerate(found):
+        if index in tied:
+            copies[index] = copies[tied[index]]
+        elif not only_changing or may_change(leaf):
+            copies[index] = snapshot(leaf)
+    return copies
+
+
 def may_change(leaf: Array) -> bool:
-    """True for variables, and for NumPy arrays whose memory someone can write to."""
+    """True for variables, and for NumPy arrays and PyTorch tensors whose memory someone can write to."""
     if isinstance(leaf, np.ndarray):
         while isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
             leaf = leaf.base
         return not (leaf is None or isinstance(leaf, bytes))
     tf = sys.modules.get("tensorflow")
-    return _is_keras_variable(leaf) or (tf is not None and isinstance(leaf, tf.Variable))
+    is_variable = _is_keras_variable(leaf) or (tf is not None and isinstance(leaf, tf.Variable))
+    return is_variable or backend_of(leaf).may_change(leaf)
 
 
 def freeze(leaf: Array) -> Array:
-    """Makes a NumPy array that we own read-only, so that states can share it."""
-    array = leaf
+    """Makes an array that we own read-only, where it can be, so that states can share it."""
+    backend_of(array := leaf).freeze(leaf)
     while isinstance(array, np.ndarray):
         array.flags.writeable = False
         array = array.base

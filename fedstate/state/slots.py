@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from fedstate.backends import Nest, dtypes
 from fedstate.state import nests
 from fedstate.state.containers import ModelWeights, ServerState, placed
 from fedstate.state.places import Places
 from fedstate.state.validation import Template, WeightMismatchError
+
+# The key, in an optimizer's state, of the float32 copies of weights in half precision.
+MASTERS = "master_weights"
+
+
+def with_masters(state: Nest, like: Nest) -> Nest:
+    """An optimizer's state from before there were masters, with blank ones if `like` has any."""
+    needs = isinstance(like, Mapping) and MASTERS in like
+    if not needs or not (isinstance(state, Mapping) or state == ()) or MASTERS in state:
+        return state
+    blank = [np.zeros(spec.shape, spec.dtype) for spec in Template(like[MASTERS]).specs]
+    return dict(sorted({**dict(state), MASTERS: blank}.items()))
 
 
 class Resting(NamedTuple):
@@ -72,6 +85,8 @@ def in_places(state: ServerState, wanted: Places | None, subject: str) -> Server
     if set(own.trainable) == set(wanted.trainable):
         indexes = {name: index for index, name in enumerate(own.trainable)}
         state = in_order(state, [indexes[name] for name in wanted.trainable])
+    elif isinstance(state.optimizer_state, Mapping) and set(state.optimizer_state) == {MASTERS}:
+        state = attrs.evolve(state, optimizer_state=())
     elif nests.leaves_of(state.optimizer_state):
         frozen = sorted(set(own.trainable) ^ set(wanted.trainable))
         raise WeightMismatchError(

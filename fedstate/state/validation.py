@@ -56,6 +56,8 @@ class Template:
         self.leaves, self.structure = nests.flatten(nest)
         self._first_length = _first_length(self.structure)
         self.arrays: list[Array] = self.leaves
+        # As `leaves.ties` gives them.
+        self.ties: dict[int, int] = {}
         if are_numpy(self.leaves):
             self.specs = NUMPY.specs(self.leaves)
             if not any(dtype.hasobject for dtype, _ in self.specs):
@@ -68,6 +70,7 @@ class Template:
                     "a leaf is an array, a variable, a number, bytes or a string"
                 )
         self.specs = tuple(map(leaves.spec_of, self.arrays))
+        self.ties = leaves.ties(self.arrays)
 
     @functools.cached_property
     def paths(self) -> list[str]:
@@ -92,7 +95,15 @@ class Template:
         """
         arrays: list[Array] = []
         problems: list[tuple[str, str]] = []
-        if self.places and (theirs := getattr(nest, "places", None)) and theirs != self.places:
+        if self.places and (by_name := self._by_name(nest)) is not None:
+            theirs = Places(tuple(by_name), ())
+            if difference := self.places.difference(theirs):
+                raise WeightMismatchError(f"{subject}: {difference}")
+            nest = self.places.arranged(list(by_name.values()), theirs)
+        elif self.places and (theirs := getattr(nest, "places", self.places)) not in (
+            None,
+            self.places,
+        ):
             if difference := self.places.difference(theirs):
                 raise WeightMismatchError(f"{subject}: {difference}\n{_NAMES_HINT}")
             nest = self.places.arranged([*nest.trainable, *nest.non_trainable], theirs)
@@ -104,23 +115,48 @@ class Template:
         return list(map(_guarded, arrays, self.paths)) if refuse_nan else arrays
 
     def match_plain(self, nest: Nest) -> list[Array] | None:
-        """As `match`, in a fraction of the time, for flat lists of NumPy arrays that fit: one
-        list, or the two of a model's weights. None says only that `match` must look.
+        """As `match`, in a fraction of the time, for arrays in host memory that fit: a flat list or
+        mapping, or a model's two lists. It gives NumPy's views of tensors. None says only that
+        `match` must look.
         """
-        kind = nest.__class__
-        if kind is not self.structure.type or (first := self._first_length) is None:
+        kind, first = nest.__class__, self._first_length
+        if kind is OrderedDict or kind is dict:
+            if not (self._keys and nest.keys() == self._keys.keys()):
+                return None
+            nest = list(map(nest.__getitem__, self._keys))
+        elif kind is not self.structure.type or first is None:
             return None
-        if kind is not list:
+        elif kind is not list:
             trainable, others, places = nest.trainable, nest.non_trainable, nest.places
             is_flat = type(trainable) is list and type(others) in (list, tuple)
             if not (is_flat and len(trainable) == first and places in (None, self.places)):
                 return None
             nest = [*trainable, *others]
-        return nest if are_numpy(nest) and types_of(nest) == self.specs else None
+        arrays = nest if are_numpy(nest) else backend_of(nest[0]).views(nest)
+        return arrays if arrays and types_of(arrays) == self.specs else None
 
     def build(self, arrays: Iterable[Array]) -> Nest:
         """A nest of this structure whose leaves are of the same kinds as this one's."""
-        return self.structure.unflatten(map(leaves.like, self.leaves, arrays))
+        built = list(map(leaves.like, self.leaves, arrays))
+        for index, first in self.ties.items():
+            built[index] = built[first]
+        return self.structure.unflatten(built)
+
+    @functools.cached_property
+    def _keys(self) -> dict[Hashable, None]:
+        """Those of a flat mapping that fits, in the order of the leaves."""
+        if self.places:
+            return dict.fromkeys(self.places.names)
+        is_flat = self.structure.type in (dict, OrderedDict) and self.structure.is_one_level()
+        return dict.fromkeys(self.structure.entries() if is_flat else ())
+
+    def _by_name(self, nest: Nest) -> dict[str, Nest] | None:
+        """A `state_dict`, without the second names of its tied weights."""
+        if not isinstance(nest, Mapping) or self._keys.keys().isdisjoint(nest):
+            return None
+        names = sorted(nest, key=lambda name: name not in self._keys)
+        tied = leaves.ties([nest[name] for name in names])
+        return {k: nest[k] for i, k in enumerate(names) if k in self._keys or i not in tied}
 
     @functools.cached_property
     def _root(self) -> Nest:

@@ -8,12 +8,12 @@ import pathlib
 import stat
 import struct
 
-import dp_accounting as dp
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 import xxhash
+from oracles import pld_epsilon
 from support import RELEASED, assert_close, assert_identical, peak_bytes, update
 
 import fedstate as fs
@@ -90,9 +90,7 @@ def test_any_state_comes_back_exactly(path, seed):
 def test_format_version_1_opens():
     state = load(RELEASED / "version-1.safetensors")
     assert_same(state, version_1_state())
-    event = dp.PoissonSampledDpEvent(0.1, dp.GaussianDpEvent(2))
-    expected = dp.rdp.RdpAccountant().compose(event, 12).get_epsilon(1e-5)
-    assert fs.Server().epsilon(state, 1e-5) == expected
+    assert fs.Server().epsilon(state, 1e-5) == pld_epsilon((2, 0.1, 12))
 
 
 def test_the_safetensors_library_reads_the_weights(path):

@@ -1,8 +1,9 @@
 import shutil
 
-import dp_accounting as dp
+import ml_dtypes
 import numpy as np
 import pytest
+from oracles import pld_epsilon
 from support import RELEASED, assert_close, assert_identical
 
 pytest.importorskip("flwr", reason="the tensorflow environment runs these")
@@ -163,7 +164,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     start(make(ADAM, BUFFERS, checkpoint_dir=tmp_path), 2)
     strategy = make(ADAM, BUFFERS, checkpoint_dir=tmp_path)
     result = start(strategy, 5, grid, evaluate_fn=lambda number, arrays: seen.append(number))
-    assert sorted(set(grid.rounds)) == list(result.train_metrics_clientapp) == [3, 4, 5]
+    assert sorted(set(grid.rounds)) == [3, 4, 5]
     assert seen == [2, 3, 4, 5] and strategy.state.round_num == 5
     for found in (result, start(strategy, 5)):
         assert_identical(arrays_of(found.arrays), arrays_of(expected.arrays))
@@ -222,7 +223,7 @@ def test_flowers_optimizer_options_point_to_the_server():
 
 @pytest.mark.parametrize(
     "change",
-    [{"num-examples": None}, {"num-examples": -1}, {"num-examples": 0}, {"loss": np.nan}, {"x": 1}],
+    [{"num-examples": None}, {"num-examples": -1}, {"num-examples": 0}, {"loss": np.nan}],
 )
 def test_one_bad_evaluation_is_left_out(change):
     def judge(node, metrics):
@@ -248,7 +249,7 @@ def test_a_private_server_asks_for_evaluation_only_if_told_to():
 
 
 def gaussian_epsilon(multiplier, rounds):
-    return dp.rdp.RdpAccountant().compose(dp.GaussianDpEvent(multiplier), rounds).get_epsilon(1e-5)
+    return pld_epsilon((multiplier, 1, rounds))
 
 
 @pytest.mark.parametrize(("fraction", "multiplier"), [(1.0, 2), (0.5, 1)])
@@ -290,7 +291,7 @@ def test_a_resume_with_another_closure_is_refused(tmp_path):
         return start(make(server, BUFFERS, checkpoint_dir=tmp_path), rounds)
 
     run(0.5, 1)
-    assert list(run(0.5, 2).train_metrics_clientapp) == [2]
+    assert list(run(0.5, 2).train_metrics_clientapp) == [1, 2]
     with pytest.raises(ValueError, match=r"another rule .* scale"):
         run(0.4, 3)
 
@@ -299,3 +300,75 @@ def test_a_run_in_which_no_round_counted_raises():
     grid = InProcess(spoil=lambda node, content: content["arrays"].clear())
     with pytest.raises(ValueError, match=r"(?s)every round was skipped.*client 11 was dropped"):
         start(make(), 2, grid)
+
+
+def test_each_metric_is_over_the_clients_that_report_it():
+    def judge(node, metrics):
+        metrics.update({11: {"extra": 7.0}, 12: {"extra": [1.0]}, 13: {"extra": 9.0}}.get(node, {}))
+        if node == 12:
+            del metrics["loss"]
+
+    result = start(Strategy(), grid=InProcess(5, judge=judge))
+    assert dict(result.evaluate_metrics_clientapp[1]) == {"loss": 3.25, "extra": 8}
+
+    def worst(contents, _):
+        return app.MetricRecord({"worst": max(x["metrics"]["loss"] for x in contents)})
+
+    result = start(Strategy(evaluate_metrics_aggr_fn=worst), grid=InProcess(5, judge=judge))
+    assert dict(result.evaluate_metrics_clientapp[1]) == {"worst": 5}
+
+
+def test_the_result_spans_a_resume(tmp_path):
+    def run(rounds, folder=None):
+        def evaluate(number, arrays):
+            return app.MetricRecord({"weight": arrays["bn.weight"].numpy().tolist()})
+
+        result = start(Strategy(checkpoint_dir=folder), rounds, evaluate_fn=evaluate)
+        return {name: value for name, value in vars(result).items() if name != "arrays"}
+
+    run(3, tmp_path)
+    (tmp_path / "round-00000003.safetensors").unlink()
+    assert run(4, tmp_path) == run(4) and len(run(4)["evaluate_metrics_serverapp"]) == 5
+    with (tmp_path / "history/flower.jsonl").open("a") as file:
+        file.write('[5, "train_met')
+    assert run(6, tmp_path) == run(6, tmp_path) == run(6)
+
+
+def replying(*contents):
+    def reply(node, records):
+        metadata = app.Metadata(1, str(node), node + 2, 1, "", "", 0.0, 1e9, "train")
+        metrics = app.MetricRecord({"num-examples": 1})
+        return app.Message(app.RecordDict({**records, "metrics": metrics}), metadata=metadata)
+
+    return [reply(*pair) for pair in enumerate(contents)]
+
+
+@pytest.mark.parametrize("dtype", ["f4", ml_dtypes.bfloat16, "c8", "c16"])
+def test_weights_deltas_and_messages_of_any_dtype_make_one_round(dtype):
+    unit = np.full((2, 3), 1 + 2j if np.dtype(dtype).kind == "c" else 1, dtype)
+    strategy, message = make(), fs.compression.top_k(1).encode({"w": unit + unit})
+    strategy.initialize(record({"w": unit}))
+    arrays, _ = strategy.aggregate_train(
+        1,
+        replying(
+            {"arrays": record({"w": np.asfortranarray(unit)})},
+            {"delta": record({"w": unit})},
+            {"compressed": record({"message": np.frombuffer(message, "u1")})},
+            {"compressed": record({"message": np.frombuffer(message[:-1], "u1")})},
+        ),
+    )
+    assert_identical(views_of(arrays), {"w": unit + unit})
+    assert list(strategy.report.dropped) == [5] and "too short" in strategy.report.dropped[5]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [a.mixed(a.median(), 1), a.rank_clipped(a.mean(), 1), a.centered_clipping(1.0)],
+    ids=repr,
+)
+def test_todays_robust_rules_give_what_a_server_gives(rule):
+    sent = [{"w": np.full(2, value, "f4")} for value in (1, 2, 4, 90)]
+    strategy, first = make(fs.Server(rule), ()), {"w": np.zeros(2, "f4")}
+    strategy.initialize(record(first))
+    arrays, _ = strategy.aggregate_train(1, replying(*({"arrays": record(x)} for x in sent)))
+    assert_close(arrays_of(arrays), fs.aggregate(sent, aggregator=rule))

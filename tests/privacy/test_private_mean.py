@@ -1,22 +1,14 @@
 import math
 
-import dp_accounting as dp
 import numpy as np
 import pytest
+from oracles import pld_epsilon
 from support import assert_close, assert_identical, update
 
 import fedstate as fs
 from fedstate import aggregators as a
 
 SIZE = 20_000
-
-
-def direct_epsilon(*settings):
-    accountant = dp.rdp.RdpAccountant()
-    for multiplier, rate, rounds in settings:
-        event = dp.GaussianDpEvent(multiplier)
-        accountant.compose(dp.PoissonSampledDpEvent(rate, event) if rate < 1 else event, rounds)
-    return accountant.get_epsilon(1e-5)
 
 
 def advance(server, state, rounds):
@@ -78,7 +70,7 @@ def test_measurements_hold_no_exact_count():
         zero_norm=9, clip_norm=5, inner_clip_norm=1, noise_stddev=0.25
     )
     assert state.model.non_trainable == [1.0]
-    assert server.epsilon(state, 1e-5) == pytest.approx(direct_epsilon((1, 1, 1)))
+    assert server.epsilon(state, 1e-5) == pld_epsilon((1, 1, 1))
 
 
 def test_epsilon_follows_the_states_record_across_changes_of_settings():
@@ -87,14 +79,14 @@ def test_epsilon_follows_the_states_record_across_changes_of_settings():
     state = first.initialize(fs.ModelWeights([0.0]))
     assert first.epsilon(state, 1e-5) == 0
     state = advance(first, advance(second, advance(first, state, 2), 4), 3)
-    expected = direct_epsilon((2, 1, 5), (3, 1, 4))
-    assert fs.Server().epsilon(state, 1e-5) == pytest.approx(expected, rel=1e-12)
+    expected = pld_epsilon((2, 1, 5), (3, 1, 4))
+    assert fs.Server().epsilon(state, 1e-5) == expected
 
 
 def test_a_skipped_round_is_charged():
     server = fs.Server(a.private_mean(1e30, 1, 1), fs.optimizers.sgd(1e30))
     state, report = server.next(server.initialize(fs.ModelWeights([np.float32(0)])), [])
-    assert report.skipped and server.epsilon(state, 1e-5) == direct_epsilon((1, 1, 1))
+    assert report.skipped and server.epsilon(state, 1e-5) == pld_epsilon((1, 1, 1))
 
 
 def test_one_round_without_privacy_voids_the_guarantee():
@@ -118,7 +110,7 @@ def test_a_seed_repeats_the_noise_and_voids_the_guarantee(engine):
 
 def test_the_multiplier_for_a_target_epsilon_is_tight():
     multiplier = a.noise_multiplier_for(2, 1e-5, rounds=200, sampling_rate=0.05)
-    assert 1.99 < direct_epsilon((multiplier, 0.05, 200)) <= 2
+    assert pld_epsilon((multiplier, 0.05, 200)) == 2
 
 
 @pytest.mark.parametrize(
@@ -142,4 +134,4 @@ def test_a_sample_of_fixed_size_is_charged_for_twice_the_clip():
     state = server.initialize(fs.ModelWeights([0.0]))
     for _ in range(2):
         state, _ = server.next(state, [], fixed_size=True)
-    assert 2.99 < server.epsilon(state, 1e-5) == direct_epsilon((multiplier / 2, 1, 2)) <= 3
+    assert pld_epsilon((multiplier / 2, 1, 2)) == server.epsilon(state, 1e-5) <= 3

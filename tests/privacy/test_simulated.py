@@ -1,9 +1,9 @@
 import re
 
-import dp_accounting as dp
 import numpy as np
 import pytest
 from networks import clients, layers, mlp, simulation
+from oracles import pld_epsilon
 from support import logged
 
 import fedstate as fs
@@ -50,9 +50,7 @@ def sim():
 
 def test_the_ledger_has_the_exact_rate_and_the_cost_of_a_fixed_size(sim):
     state, _ = sim.next(sim.next(sim.initialize())[0], clients=[0], fixed_size=True)
-    accountant = dp.rdp.RdpAccountant().compose(dp.GaussianDpEvent(1))
-    accountant.compose(dp.PoissonSampledDpEvent(0.5, dp.GaussianDpEvent(2)))
-    assert sim.server.epsilon(state, 1e-5) == pytest.approx(accountant.get_epsilon(1e-5))
+    assert sim.server.epsilon(state, 1e-5) == pld_epsilon((1, 1, 1), (2, 0.5, 1))
 
 
 @pytest.mark.parametrize("is_public", [False, True])

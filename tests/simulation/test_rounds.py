@@ -1,7 +1,6 @@
 import threading
 
 import attrs
-import dp_accounting as dp
 import keras
 import numpy as np
 import oracles
@@ -18,6 +17,7 @@ from networks import (
     sequential,
     simulation,
 )
+from oracles import pld_epsilon
 from support import assert_close, assert_identical, leaves
 
 import fedstate as fs
@@ -204,10 +204,7 @@ def test_private_rounds_draw_secret_poisson_samples_and_only_those_are_amplified
     noise = np.array([flat(new)[0] for new, _ in rounds])
     assert abs(noise.std() - 1) < 0.25 and noise[sizes == 0].all()
     state, _ = sim.next(sim.run(state, 3)[0], clients=[1])
-    accountant = dp.rdp.RdpAccountant()
-    accountant.compose(dp.PoissonSampledDpEvent(0.1, dp.GaussianDpEvent(2)), 3)
-    accountant.compose(dp.GaussianDpEvent(2))
-    assert server.epsilon(state, 1e-5) == pytest.approx(accountant.get_epsilon(1e-5))
+    assert server.epsilon(state, 1e-5) == pld_epsilon((2, 0.1, 3), (2, 1, 1))
 
 
 def test_swapped_weights_train_and_foreign_ones_are_refused():

@@ -31,5 +31,10 @@ def lent(array: object) -> np.ndarray | None:
         or array.ctypes.data % 64
     ):
         return None
+    return unlocked(array)
+
+
+def unlocked(array: np.ndarray) -> np.ndarray:
+    """A view without the read-only flag, for a borrower that only reads."""
     interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=array))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 # Starting a thread costs about as much as reading this many values.
 _LEAST_VALUES = 1 << 20
+_OWN = threading.local()
 
 
 class _SerialBlas:
@@ -57,8 +59,21 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Within it this thread starts no others, since its caller keeps the cores busy."""
+    before, _OWN.is_alone = getattr(_OWN, "is_alone", False), True
+    try:
+        yield
+    finally:
+        _OWN.is_alone = before
+
+
 def threads_for(values: int) -> int:
-    return 1 if values < 2 * _LEAST_VALUES else min(cores(), values // _LEAST_VALUES)
+    is_small = values < 2 * _LEAST_VALUES
+    return (
+        1 if is_small or getattr(_OWN, "is_alone", False) else min(cores(), values // _LEAST_VALUES)
+    )
 
 
 def share(work: Callable[[Sequence[Tile]], T], tiles: Sequence[Tile], threads: int) -> list[T]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from fedstate.backends import dtypes
 from fedstate.backends.base import Array, Device, Nest, T
-from fedstate.backends.compiled import CompiledBackend, Trace
+from fedstate.backends.compiled import GraphBackend, Trace
 from fedstate.backends.tiles import Spec
 
 # It left `jax.experimental` in 0.8, which Python 3.10 cannot install.
@@ -23,7 +23,7 @@ _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x
 _CACHE_BYTES = 256 << 20
 
 
-class JaxBackend(CompiledBackend):
+class JaxBackend(GraphBackend):
     name = "jax"
 
     def __init__(self) -> None:
@@ -33,6 +33,9 @@ class JaxBackend(CompiledBackend):
 
     def cast(self, value: Array, dtype: np.dtype) -> Array:
         return jnp.asarray(value, dtype)
+
+    def same_bits(self, a: Array, b: Array) -> Array:
+        return jnp.equal(*(jnp.asarray(x).view(f"i{x.dtype.itemsize}") for x in (a, b)))
 
     def positions(self, vector: Array) -> Array:
         return jnp.arange(len(vector), dtype=np.int32)
@@ -144,6 +147,10 @@ class JaxBackend(CompiledBackend):
 
     def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
         return jax.lax.switch(index, branches)
+
+    def place_of_rank(self, vector: Array, rank: int) -> Array:
+        # Without the barrier XLA merges the two slices, and then sorts the whole vector.
+        return jax.lax.optimization_barrier(jax.lax.top_k(vector, rank))[1][-1]
 
     def accumulate(
         self,

@@ -13,13 +13,13 @@ from tensorflow.python.framework import config
 from tensorflow.python.util import _pywrap_util_port
 
 from fedstate.backends.base import Array, Device, Nest, T
-from fedstate.backends.compiled import CompiledBackend, Trace
+from fedstate.backends.compiled import GraphBackend, Trace
 from fedstate.backends.cpu import aligned
 from fedstate.backends.tensorflow import products
 from fedstate.backends.tensorflow.programs import Compiled
 
 
-class TensorFlowBackend(CompiledBackend):
+class TensorFlowBackend(GraphBackend):
     name = "tensorflow"
 
     def __init__(self) -> None:
@@ -34,10 +34,10 @@ class TensorFlowBackend(CompiledBackend):
             tf.math.log,
             tf.clip_by_value,
         )
-        self.mean, self.any = tf.reduce_mean, tf.reduce_any
+        self.mean, self.any, self.argmax = tf.reduce_mean, tf.reduce_any, tf.argmax
         self.expand_dims, self.zeros_like = tf.expand_dims, tf.zeros_like
         self.sort, self.argsort = tf.sort, functools.partial(tf.argsort, stable=True)
-        self.cos, self.right_shift = tf.cos, tf.bitwise.right_shift
+        self.cos, self.floor, self.right_shift = tf.cos, tf.floor, tf.bitwise.right_shift
         self.take = lambda array, indices, axis=0: tf.gather(array, indices, axis=axis)
         self.reshape, self.transpose, self.broadcast_to = tf.reshape, tf.transpose, tf.broadcast_to
         self.concatenate, self.stack = tf.concat, tf.stack
@@ -48,6 +48,10 @@ class TensorFlowBackend(CompiledBackend):
             return tf.cast(value, dtype)
         # `tf.cast` would take a Python float through float32.
         return tf.constant(np.asarray(value, dtype))
+
+    def same_bits(self, a: Array, b: Array) -> Array:
+        words = np.dtype(f"i{self.dtype(a).itemsize}")
+        return tf.equal(tf.bitcast(a, words), tf.bitcast(b, words))
 
     def positions(self, vector: Array) -> Array:
         return tf.range(tf.shape(vector)[0] if vector.shape[0] is None else vector.shape[0])
@@ -168,6 +172,9 @@ class TensorFlowBackend(CompiledBackend):
 
     def switch(self, index: Array, branches: Sequence[Callable[[], T]]) -> T:
         return tf.switch_case(index, list(branches))
+
+    def place_of_rank(self, vector: Array, rank: int) -> Array:
+        return tf.math.top_k(vector, rank).indices[rank - 1]
 
     def accumulate(
         self,

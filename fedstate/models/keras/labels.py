@@ -7,12 +7,9 @@ from collections.abc import Mapping
 
 from fedstate.backends import Nest
 from fedstate.models.keras.packages import keras_of
-from fedstate.models.label_rules import LabelRule
+from fedstate.models.label_rules import SLACK, LabelRule, binary_rule
 from fedstate.state import nests
 from fedstate.state.keras_internals import KerasModel, KerasObject, unwrapped
-
-# Scaling to [0, 1] can overshoot by rounding.
-_SLACK = 1e-3
 
 
 def rules_for(
@@ -51,7 +48,7 @@ def _rule(loss: KerasObject, shape: tuple[int, ...]) -> LabelRule | None:
         )
         return LabelRule(0, classes - 1, True, options.get("ignore_class"), demand)
     if name in ("binary_crossentropy", "binary_focal_crossentropy"):
-        return LabelRule(-_SLACK, 1 + _SLACK, False, None, f"{name} takes labels from 0 to 1")
+        return binary_rule(name)
     if name in ("categorical_crossentropy", "categorical_focal_crossentropy"):
-        return LabelRule(-_SLACK, math.inf, False, None, f"{name} takes no negative labels")
+        return LabelRule(-SLACK, math.inf, False, None, f"{name} takes no negative labels")
     return None

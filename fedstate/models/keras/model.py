@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from fedstate.backends import Array, Nest, dtypes
-from fedstate.backends.compiled import CompiledBackend, Trace
+from fedstate.backends.compiled import GraphBackend, Trace
 from fedstate.data import narrowing
 from fedstate.data.examples import Columns, Examples
 from fedstate.fingerprints.details import Details
@@ -34,9 +34,11 @@ class KerasAdapter(Model):
         counters: The metrics' variables.
     """
 
+    ops: GraphBackend
+
     def __init__(
         self,
-        ops: CompiledBackend,
+        ops: GraphBackend,
         model: KerasModel,
         objective: Objective,
         sample: Examples,

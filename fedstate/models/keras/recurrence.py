@@ -13,7 +13,7 @@ import keras
 from keras import ops as k
 
 from fedstate.backends import Array, Nest
-from fedstate.backends.compiled import CompiledBackend
+from fedstate.backends.compiled import GraphBackend
 from fedstate.state.keras_internals import Change, Layer, Variable
 
 # From the projected input, the projected first state and the states to the next states.
@@ -40,7 +40,7 @@ def _gru(cell: Layer, x: Array, recurrent: Array, states: Sequence[Array]) -> li
 _CELLS = {keras.layers.SimpleRNN: _simple, keras.layers.LSTM: _lstm, keras.layers.GRU: _gru}
 
 
-def rewrites(ops: CompiledBackend, layers: Sequence[Layer], on_cpu: bool) -> list[Change]:
+def rewrites(ops: GraphBackend, layers: Sequence[Layer], on_cpu: bool) -> list[Change]:
     """A new `inner_loop` for each layer that has no option which this one lacks."""
     # An accelerator launches a kernel for the counter and for each stacked result, in every turn.
     unroll = 1 if on_cpu else 4
@@ -54,7 +54,7 @@ def rewrites(ops: CompiledBackend, layers: Sequence[Layer], on_cpu: bool) -> lis
 
 
 def _inner_loop(
-    ops: CompiledBackend,
+    ops: GraphBackend,
     unroll: int,
     layer: Layer,
     sequences: Array,
@@ -98,7 +98,7 @@ def _masked(cell: Cell, x: Array, recurrent: Array, states: list[Array], real: N
 
 
 def _forward(
-    ops: CompiledBackend, unroll: int, cell: Cell, arguments: Nest
+    ops: GraphBackend, unroll: int, cell: Cell, arguments: Nest
 ) -> tuple[list[Array], Nest]:
     x, kernel, bias, real, first = arguments
 
@@ -111,7 +111,7 @@ def _forward(
 
 
 def _backward(
-    ops: CompiledBackend, unroll: int, cell: Cell, saved: Nest, gradients: list[Array]
+    ops: GraphBackend, unroll: int, cell: Cell, saved: Nest, gradients: list[Array]
 ) -> Nest:
     (x, kernel, _, real, first), states, recurrent = saved
     before = [k.concatenate([a[None], b[:-1]]) for a, b in zip(first, states, strict=True)]

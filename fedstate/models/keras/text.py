@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from fedstate.backends import dtypes
-from fedstate.backends.compiled import CompiledBackend
+from fedstate.backends.compiled import GraphBackend
 from fedstate.data.examples import Columns, Examples, name_of
 from fedstate.models.keras.packages import inputs_for
 from fedstate.state.keras_internals import KerasModel
 
 
-def refuse_unfit(
-    ops: CompiledBackend, model: KerasModel, sample: Examples, columns: Columns
-) -> None:
+def refuse_unfit(ops: GraphBackend, model: KerasModel, sample: Examples, columns: Columns) -> None:
     """`sample` is one row, which shows the form of all."""
     places = [place for place, array in sample.by_place().items() if dtypes.is_text(array.dtype)]
     names = [

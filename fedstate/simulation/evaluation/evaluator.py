@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from fedstate.data.arrays import UserData
-from fedstate.data.examples import Columns, Reader
+from fedstate.data.examples import Columns, Reader, is_dataset
 from fedstate.data.federated import FederatedData
 from fedstate.models.intake import Intake, Piece
 from fedstate.simulation.cohorts.schedule import Lanes, batch_sizes, bucket
@@ -41,7 +41,7 @@ class _Pack(NamedTuple):
 def as_federated(data: UserData, trained_on: FederatedData) -> FederatedData:
     """What `Simulation.evaluate` takes, with the columns that the model was trained on."""
     owner = "the evaluation data"
-    if isinstance(data, list) and data and all(hasattr(part, "element_spec") for part in data):
+    if isinstance(data, list) and data and all(map(is_dataset, data)):
         data = FederatedData.from_clients(data)
     elif not isinstance(data, FederatedData):
         columns: Columns = {}
@@ -76,19 +76,22 @@ class Evaluator:
         capacity = max(min(_CHUNK_BYTES // row_bytes, _CHUNK_ROWS) // batch_size, 1) * batch_size
         packings = {name: table.packing for name, table in tables.items()}
         evaluate, width = self._function(data, batch_size, packings), _CHUNK_LANES
+        is_eager = self._placement.model.ops.is_eager
         if own_bytes := sum(packing.nbytes for packing in packings.values()):
             # No more lanes than the clients that a chunk's rows will hold.
             usual = bucket(2 * capacity * len(data) // int(data.sizes.sum()))
             width = max(min(_OWN_WEIGHT_BYTES // own_bytes, usual, width), 1)
 
         def run(pack: _Pack) -> tuple[list[int], Totals]:
-            lanes, rows = Lanes.empty(width), np.array(pack.sizes)
+            # Only a compiler needs one shape for all packs.
+            count, room = (len(pack.sizes), sum(pack.sizes)) if is_eager else (width, capacity)
+            lanes, rows = Lanes.empty(count), np.array(pack.sizes)
             lanes.start[: len(rows)], lanes.rows[: len(rows)] = np.cumsum(rows) - rows, rows
             lanes.steps[: len(rows)] = -(-rows // batch_size)
-            staged, verify = self._intake.stage(data, pack.pieces, capacity)
+            staged, verify = self._intake.stage(data, pack.pieces, room)
             verify()
             keys = [key_of(data.client_ids[owner]) for owner in pack.owners] if tables else []
-            held = self._memories.held(tables, keys, width)
+            held = self._memories.held(tables, keys, count)
             totals = evaluate(
                 weights, Work(self._placement.transferable(staged), None, lanes, held)
             )
@@ -116,21 +119,20 @@ class Evaluator:
             sizes = batch_sizes(data.sizes, batch_size)
         if (key := (sizes, *packings.items())) not in self._compiled:
             plan = attrs.evolve(plan, vectorize=False, short_batches="masked" if masks else "exact")
-            loops, steps = ClientLoops(self._placement.model, plan, sizes), self._steps
+            steps = self._steps
 
-            def evaluate(weights: Named, work: Work) -> Totals:
+            def program_of(weights: Named) -> ClientProgram:
                 loop = Loop(
                     lambda _: steps.no_totals(), lambda own: steps.evaluating(weights | own)
                 )
-                program = ClientProgram(
+                return ClientProgram(
                     lambda held, _: own_weights(steps.model.ops, weights, held, packings),
                     [loop],
                     lambda _, ends: ends[0],
                 )
-                totals: Totals = loops.run(program, work)
-                return totals
 
-            self._compiled[key] = self._placement.compile(evaluate)
+            loops = ClientLoops(steps.model, plan, program_of, sizes)
+            self._compiled[key] = self._placement.compile(loops.run)
         return self._compiled[key]
 
 

@@ -25,6 +25,8 @@ def find_devices(ops: CompiledBackend, wanted: Device) -> tuple[Device, Cluster 
             raise ValueError(f"device must list different devices of one kind, found {wanted!r}")
         if len(devices) == 1:
             return devices[0], None
+    if ops.name == "torch":
+        raise ValueError("a PyTorch module trains on one device")
     cluster: Cluster
     if ops.name == "jax":
         from fedstate.backends.jax.cluster import JaxCluster
@@ -56,7 +58,7 @@ def _find_device(ops: CompiledBackend, wanted: Device) -> Device:
     if hasattr(wanted, "platform") and ops.name == "jax":
         return wanted
     name = str(getattr(wanted, "name", wanted)).lower().rpartition("/")[2].removeprefix("device:")
-    kind, _, index = name.partition(":")
+    kind, _, index = name.replace("cuda", "gpu").partition(":")
     if kind not in ("cpu", "gpu", "tpu") or not (index or "0").isdigit():
         raise ValueError(f"device must be 'cpu', 'gpu' or 'tpu', or such as 'gpu:1': {wanted!r}")
     found = ops.devices(kind)
@@ -85,6 +87,8 @@ def _unseen_card(ops: CompiledBackend) -> str:
 
 
 def _advice(ops: CompiledBackend, kind: str) -> str:
+    if ops.name == "torch":
+        return "A GPU needs a build of PyTorch with CUDA, and a TPU a model on JAX."
     extra = _EXTRAS.get((ops.name, kind), "tpu")
     backend = "" if (ops.name, kind) in _EXTRAS else ", and set KERAS_BACKEND=jax"
     return f"To use one, run in a checkout of fedstate: pip install '.[{extra}]'{backend}."

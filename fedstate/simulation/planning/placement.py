@@ -48,7 +48,7 @@ class Placement:
 
     def compile(self, function: Callable[..., T]) -> Callable[..., T]:
         """For a function that calls the model."""
-        if self.plan.compile == "none":
+        if self.plan.compile == "none" and not self.model.ops.is_eager:
             return function
         return self.model.ops.compile(function, xla=self.plan.compile == "xla")
 
@@ -56,7 +56,7 @@ class Placement:
         self, function: Callable[..., T], static: Sequence[int]
     ) -> Callable[..., T]:
         """Where the model cannot run under XLA, the arithmetic around it still does."""
-        if self.plan.compile == "none":
+        if self.plan.compile == "none" and not self.model.ops.is_eager:
             return function
         return self.model.ops.compile(function, static, self.plan.compile == "xla" or None)
 
@@ -154,7 +154,8 @@ class Placement:
         """Runs jobs on the plan's workers, with only a few results waiting at any time."""
 
         def run(job: Nest) -> T:
-            with self.active():
+            sharing = self.model.ops.one_core_each() if workers > 1 else contextlib.nullcontext()
+            with self.active(), sharing:
                 return function(job)
 
         workers = self.plan.workers or 1

@@ -16,7 +16,7 @@ class Plan:
     """How a `Simulation` runs. Pass one to set some fields; the rules fill in the rest.
 
     Attributes:
-        compile: "xla", "graph" (TensorFlow without XLA) or "none", for debugging.
+        compile: "xla", "graph" (PyTorch, or TensorFlow without XLA) or "none", for debugging.
         vectorize: Whether a chunk's clients train side by side, rather than one after another.
         chunk_size: How many clients one compiled call trains and aggregates.
         workers: How many chunks run at once.
@@ -28,7 +28,7 @@ class Plan:
         rows: "resident" keeps all on the device; "sampled" brings each chunk its own.
         device_states: How many bytes of clients' states this process may keep on the device.
         host_states: How many more in host memory. The rest go to a temporary file.
-        backend: The framework. It cannot be set: it follows `KERAS_BACKEND`.
+        backend: The framework. It cannot be set: it follows the model.
         device: Where the clients train. It cannot be set here, but by `Simulation(device=)`.
         reasons: Why each field is what it is.
         forms: The shapes of chunk that are compiled, each for clients up to some size.

@@ -24,7 +24,9 @@ _CPU_PATCHES = {"tensorflow": (1, 1 << 20), "jax": (16, 1 << 22)}
 # On an accelerator, more values in one client's patches take longer to copy than its step does.
 # On a CPU they would take too much memory.
 _FILLING_PATCHES = 1 << 24
-_IMPURE = "a model that needs its variables"
+_IMPURE = "a model that needs its variables, or a global source of randomness,"
+# Without a compiler, side by side saves Python's time, up to so many bytes of weights or of a step.
+_CPU_REPLAYED_BYTES = 4 << 20
 
 
 def make_plan(
@@ -51,8 +53,11 @@ def make_plan(
     patches = schedule.batch_size * (traits.convolutions.patches if traits.convolutions else 0)
     products_pay, why_products = _products_pay(model, patches, on_cpu)
     products = products_pay if wanted.convolutions is None else wanted.convolutions == "products"
+    why_apart = _why_apart(wanted, model, job, memory, on_cpu) if ops.is_eager else None
+    replays = ops.is_eager and not why_apart
     compile_ = choose(
         "compile",
+        (ops.is_eager, "graph", "a step side by side is traced once, and replayed"),
         (is_jax, "xla", "JAX compiles with XLA"),
         (not traits.is_pure, "graph", "the model trains through its variables"),
         (no_xla := ops.why_no_xla(), "graph", no_xla or ""),
@@ -71,13 +76,19 @@ def make_plan(
         "short_batches",
         (is_even, "exact", "all batches have one size"),
         (traits.mixes_rows, "exact", f"padding might reach real rows through {traits.mixes_rows}"),
-        (compile_ != "xla" and not wanted.vectorize, "exact", "no size needs a compilation"),
+        (
+            compile_ != "xla" and not (wanted.vectorize or replays),
+            "exact",
+            "no size needs a compilation",
+        ),
         (True, "masked", "one compilation serves every size"),
     )
     has_one_shape = is_even or short_batches == "masked"
     all_products = traits.is_dense or (products and traits.is_plain_cnn)
     vectorize = choose(
         "vectorize",
+        (why_apart, False, why_apart or ""),
+        (replays and has_one_shape, True, "one step for all clients saves Python's time"),
         (compile_ != "xla" or not traits.is_pure, False, "it pays only under XLA"),
         (not has_one_shape, False, "batches differ in size"),
         (cohort == 1, False, "a round has one client"),
@@ -90,6 +101,7 @@ def make_plan(
     convolutions = choose(
         "convolutions",
         (not traits.convolves, "stock", "the model has none"),
+        (ops.is_eager, "stock", "PyTorch runs its own"),
         (not traits.convolutions, "stock", why_products),
         (compile_ != "xla", "stock", "products pay only under XLA" if products else why_products),
         (on_cpu and vectorize, "products", "side by side they are one batched product"),
@@ -141,7 +153,7 @@ def make_plan(
         return wanted.chunk_size or lanes
 
     pads = vectorize or short_batches == "masked"
-    costs = _costs(model, memory, on_cpu) if pads and compile_ == "xla" else None
+    costs = _costs(model, memory, on_cpu) if pads and (compile_ == "xla" or replays) else None
     forms = forms_for(
         schedule, cohort, cluster.size if cluster else workers, costs, vectorize, most_lanes
     )
@@ -155,6 +167,8 @@ def make_plan(
     )
     for is_impossible, why in (
         (is_jax and compile_ == "graph", "compile='graph' is for TensorFlow"),
+        (ops.is_eager and compile_ == "xla", "compile='xla' is for TensorFlow and JAX"),
+        (wanted.vectorize and why_apart, why_apart),
         (not traits.is_pure and (vectorize or workers > 1), f"{_IMPURE} trains clients one by one"),
         (traits.mixes_rows and short_batches == "masked", f"{traits.mixes_rows} cannot be masked"),
         (wanted.convolutions == "products" and compile_ != "xla", "products need compile='xla'"),
@@ -192,6 +206,22 @@ def make_plan(
         forms=forms,
         reserved=reserved - data_bytes * (rows == "resident"),
     )
+
+
+def _why_apart(wanted: Plan, model: Model, job: Job, memory: Memory, on_cpu: bool) -> str | None:
+    """Why a framework without a compiler trains the clients one after another, if it does."""
+    traits, schedule = model.traits, job.schedule
+    step_bytes = max(memory.changing_bytes, schedule.batch_size * traits.bytes_per_row)
+    for holds, why in (
+        (wanted.vectorize is False, "as requested"),
+        (job.cohort == 1, "a round has one client"),
+        (traits.mixes_rows and len(schedule.batch_sizes) > 1, "batches differ in size"),
+        (on_cpu and traits.convolves, "on a CPU, convolutions are slower side by side"),
+        (on_cpu and step_bytes > _CPU_REPLAYED_BYTES, "one client's step fills a core"),
+    ):
+        if holds and not wanted.vectorize:
+            return why
+    return model.why_not_side_by_side()
 
 
 def _costs(model: Model, memory: Memory, on_cpu: bool) -> Costs:

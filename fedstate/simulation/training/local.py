@@ -11,7 +11,7 @@ import numpy as np
 from fedstate.algorithms.base import Algorithm, ClientView, Direction
 from fedstate.algorithms.local import ClippedGradient, Proximal
 from fedstate.algorithms.vector import Parts, Vector, as_parts, as_plain
-from fedstate.backends import Array, Nest
+from fedstate.backends import Array, Nest, offsets
 from fedstate.server.exchange import Exchange, conformed
 from fedstate.server.layout import NON_TRAINABLE, TRAINABLE
 from fedstate.simulation.client import Client
@@ -20,6 +20,7 @@ from fedstate.simulation.training.loops import ClientProgram, Loop, StepFunction
 from fedstate.simulation.training.memories import Held, are_finite, recalled
 from fedstate.simulation.training.roles import Named, only
 from fedstate.simulation.training.steps import Hook, Progress, Steps, Totals
+from fedstate.simulation.training.uplink import REMAINDER, Uplink
 from fedstate.state import nests
 from fedstate.state.clients.states import OWN_MODEL, PERSONAL
 
@@ -34,11 +35,12 @@ class Trained(NamedTuple):
 
 
 class _Own(NamedTuple):
-    """A client's parts as the round begins, and its numbers of steps and of rows."""
+    """A client's parts as the round begins, its numbers of steps and of rows, and its seed."""
 
     parts: Parts
     steps: Array
     rows: Array
+    seed: Array
 
 
 class LocalTraining:
@@ -48,9 +50,9 @@ class LocalTraining:
         packings: The form of each part that a client keeps.
     """
 
-    def __init__(self, steps: Steps, client: Client, exchange: Exchange) -> None:
+    def __init__(self, steps: Steps, client: Client, exchange: Exchange, uplink: Uplink) -> None:
         self._steps, self._client, self._exchange, roles = steps, client, exchange, steps.roles
-        self.packings = dict(exchange.kept)
+        self._uplink, self.packings = uplink, exchange.kept | uplink.packings
         if roles.personal:
             self.packings[PERSONAL] = roles.packing(roles.personal)
         if exchange.has_own_model:
@@ -67,13 +69,16 @@ class LocalTraining:
                 ops, as_plain(algorithm.client_state(x)), exchange.kept, "client_state"
             )
             first[PERSONAL] = only(weights, roles.personal)
+            if self._uplink.packings:
+                first[REMAINDER] = x.zeros().arrays
             parts: Parts = {}
             for name, packing in self.packings.items():
                 if name == OWN_MODEL:
                     first[name] = only(weights, roles.changing) | parts.get(PERSONAL, {})
                 parts[name] = recalled(ops, held[name], packing, first[name])
             # A lane without a client has no steps, by which nothing may be divided.
-            return _Own(parts, ops.cast(ops.maximum(lane.steps, 1), ops.dtype(rate)), lane.rows)
+            count = ops.cast(ops.maximum(lane.steps, 1), ops.dtype(rate))
+            return _Own(parts, count, lane.rows, lane.seed)
 
         def view(own: _Own) -> ClientView:
             server = as_parts(ops, server_state)
@@ -92,12 +97,18 @@ class LocalTraining:
             reply = algorithm.reply(client, exchange.vector(ops, shared))
             state = only(parts, exchange.kept) | as_plain(dict(reply.state))
             parts |= conformed(ops, state, exchange.kept, "reply")
-            parts[PERSONAL] = end.weights
-            parts[OWN_MODEL] = ends[1].weights if exchange.has_own_model else {}
-            channels = {TRAINABLE: shared, NON_TRAINABLE: [end.weights[k] for k in roles.sent]}
-            return self._trained(
-                channels | exchange.sent_channels(ops, dict(reply.sent)), end.totals, parts
-            )
+            parts[PERSONAL] = steps.narrow(end.weights)
+            parts[OWN_MODEL] = steps.narrow(ends[1].weights) if exchange.has_own_model else {}
+            channels = exchange.sent_channels(ops, dict(reply.sent))
+            if self._uplink.sends_deltas:
+                pairs = zip(shared, x.arrays.values(), strict=True)
+                delta = channels.get(TRAINABLE) or [offsets.subtract(ops, *pair) for pair in pairs]
+                shared, left = self._uplink.sent(
+                    delta, parts[REMAINDER] if self._uplink.packings else None, own.seed
+                )
+                parts |= {REMAINDER: left} if left else {}
+            channels |= {TRAINABLE: shared, NON_TRAINABLE: [end.weights[k] for k in roles.sent]}
+            return self._trained(channels, end.totals, parts)
 
         loops = [training_loop(steps, start, view, [*modifiers(self._client), algorithm])]
         if exchange.has_own_model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,6 +10,7 @@ import attrs
 import numpy as np
 
 from fedstate.backends import Array, Nest, dtypes
+from fedstate.backends.compiled import Repeater
 from fedstate.data.examples import Examples
 from fedstate.data.narrowing import take_rows
 from fedstate.models.base import Batch, Model
@@ -63,9 +65,11 @@ class ClientProgram(NamedTuple):
 
 @attrs.frozen
 class ClientLoops:
-    """Runs a chunk's clients as `plan` says, in batches that have one of `batch_sizes`.
+    """Runs a chunk's clients as `plan` says, in batches that have one of `batch_sizes`. Keep it,
+    since it keeps the steps that a backend has traced.
 
     Attributes:
+        program_of: Gives the clients' program, from a nest with every array that it reads.
         longest: If not None, a loop side by side takes the steps of this form's largest client. So
             its length is known to the compiler, and the host does not wait for each turn.
         is_level: Whether every client takes as many steps as the next.
@@ -73,20 +77,33 @@ class ClientLoops:
 
     model: Model
     plan: Plan
+    program_of: Callable[[Nest], ClientProgram]
     batch_sizes: tuple[int, ...]
     longest: Form | None = None
     is_level: bool = False
+    _repeaters: dict[int, Repeater] = attrs.field(factory=dict, init=False)
 
     @classmethod
-    def of(cls, placement: Placement, schedule: Schedule, form: Form) -> ClientLoops:
-        model, sizes = placement.model, schedule.batch_sizes
-        sizes = (*(size for size in sizes if size < form.batch_size), form.batch_size)
+    def by_form(
+        cls, placement: Placement, schedule: Schedule, program_of: Callable[[Nest], ClientProgram]
+    ) -> Callable[[Form], ClientLoops]:
+        """It gives the same one for a form each time."""
+        model, made = placement.model, dict[Form, ClientLoops]()
         on_cpu = model.ops.device_kind(placement.device) == "cpu"
-        return cls(model, placement.plan, sizes, None if on_cpu else form, schedule.has_equal_steps)
 
-    def run(self, program: ClientProgram, work: Work) -> Nest:
+        def loops(form: Form) -> ClientLoops:
+            sizes = (*(x for x in schedule.batch_sizes if x < form.batch_size), form.batch_size)
+            longest, is_level = None if on_cpu else form, schedule.has_equal_steps
+            new = cls(model, placement.plan, program_of, sizes, longest, is_level)
+            return made.setdefault(form, new)
+
+        return loops
+
+    def run(self, given: Nest, work: Work) -> Nest:
         """Every client's result, stacked."""
-        return (self._side_by_side if self.plan.vectorize else self._one_by_one)(program, work)
+        if self.plan.vectorize:
+            return self._side_by_side(given, work)
+        return self._one_by_one(self.program_of(given), work)
 
     def _one_by_one(self, program: ClientProgram, work: Work) -> Nest:
         ops, rows = self.model.ops, (work.held, work.lanes)
@@ -115,39 +132,36 @@ class ClientLoops:
             return nests.map_leaves(lambda x: ops.expand_dims(x, 0), result)
         return ops.map(client, rows, without_steps)
 
-    def _side_by_side(self, program: ClientProgram, work: Work) -> Nest:
-        ops = self.model.ops
+    def _side_by_side(self, given: Nest, work: Work) -> Nest:
+        ops, program, ends = self.model.ops, self.program_of(given), []
         owns = ops.vectorize(lambda row: program.open(*row), (work.held, work.lanes))
-
-        def through(loop: Loop) -> Nest:
+        for place, loop in enumerate(program.loops):
             order, lanes = self._visits(loop, work.order, work.lanes)
-
-            def body(last: tuple[Array, Nest]) -> tuple[Array, Nest]:
-                index, old = last
-
-                def lane_step(row: tuple[Nest, Nest, Lanes]) -> Nest:
-                    own, carry, lane = row
-                    # A lane that has ended repeats its first step, and the result is thrown away.
-                    number = ops.where(index < lane.steps, index, index * 0)
-                    step = loop.stepper(own)
-                    return self._on_batch(step, carry, work.examples, order, lane, number)
-
-                new, running = ops.vectorize(lane_step, (owns, old, lanes)), index < lanes.steps
-                if self.is_level and not loop.is_sweep:
-                    return index + 1, new
-                return index + 1, nests.map_leaves(
-                    lambda a, b: ops.where(ops.along_rows(running, a), a, b), new, old
-                )
-
             if (form := self.longest) is None:
                 steps = ops.max(lanes.steps)
             else:
                 steps = -(-form.rows // form.batch_size) if loop.is_sweep else form.steps
-            first = ops.cast(0, dtypes.INT32), ops.vectorize(loop.start, owns)
-            return ops.while_loop(lambda last: last[0] < steps, body, first)[1]
-
-        ends = list(map(through, program.loops))
+            new = ops.repeater(functools.partial(self._turn, place))
+            fixed = given, owns, Work(work.examples, order, lanes, ())
+            repeat = self._repeaters.setdefault(place, new)
+            ends.append(repeat(steps, ops.vectorize(loop.start, owns), fixed))
         return ops.vectorize(lambda row: program.close(*row), (owns, ends))
+
+    def _turn(self, place: int, index: Array, old: Nest, fixed: tuple[Nest, Nest, Work]) -> Nest:
+        """Every lane's step number `index` in the loop at `place`."""
+        ops, (given, owns, (examples, order, lanes, _)) = self.model.ops, fixed
+        loop = self.program_of(given).loops[place]
+
+        def lane_step(row: tuple[Nest, Nest, Lanes]) -> Nest:
+            own, carry, lane = row
+            # A lane that has ended repeats its first step, and the result is thrown away.
+            number = ops.where(index < lane.steps, index, index * 0)
+            return self._on_batch(loop.stepper(own), carry, examples, order, lane, number)
+
+        new, running = ops.vectorize(lane_step, (owns, old, lanes)), index < lanes.steps
+        if self.is_level and not loop.is_sweep:
+            return new
+        return nests.map_leaves(lambda a, b: ops.where(ops.along_rows(running, a), a, b), new, old)
 
     def _visits(self, loop: Loop, order: Array, lanes: Lanes) -> tuple[Array, Lanes]:
         """The order of rows, or None for that in which they lie, and the lanes within it."""
@@ -172,7 +186,7 @@ class ClientLoops:
         done = index % per_epoch * full
         first = lane.start + index // per_epoch * lane.rows + done
         rows = ops.minimum(lane.rows - done, full)
-        seed = lane.seed + index * np.array([0, _DRAWS_PER_STEP], np.int32)
+        seed = lane.seed + index * ops.cast([0, _DRAWS_PER_STEP], dtypes.INT32)
 
         def run(offsets: Array, present: Array = None, exact: tuple[int, ...] = ()) -> Nest:
             chosen = first + offsets if order is None else ops.take(order, first + offsets, axis=0)

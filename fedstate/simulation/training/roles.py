@@ -38,7 +38,7 @@ class Roles:
         self.personal = [name for name in self.changing if name in chosen]
         whole, leaving = Layout.of_model(model.template), set(self.changing) - chosen
         trainable, others = (
-            tuple(i for i in part if self.names[i] in leaving) for part in whole[1:]
+            tuple(i for i in part if self.names[i] in leaving) for part in whole[1:3]
         )
         self.layout = Layout(whole.specs, trainable, others)
         self.shared, self.sent = ([self.names[i] for i in part] for part in (trainable, others))
@@ -64,9 +64,7 @@ class Roles:
         chosen: set[str] = set()
         for part in personal if is_several else [] if personal is None else [personal]:
             if not (found := set(model.names_in(part)).intersection(self.changing)):
-                name = (
-                    part if isinstance(part, str) else getattr(part, "__name__", None) or part.name
-                )
+                name = getattr(part, "__name__", getattr(part, "name", part))
                 raise ValueError(f"personal: the model has no weights that train in {name!r}")
             chosen |= found
         return chosen

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedstate.algorithms.base import Direction, Gradient, LocalOptimizer
 from fedstate.algorithms.vector import Parts, Vector, as_parts, as_plain
-from fedstate.backends import Array, Nest, dtypes
+from fedstate.backends import Array, Nest, dtypes, offsets
 from fedstate.models.base import Batch, Model, Step
 from fedstate.optimizers import SGD
 from fedstate.simulation.training.loops import StepFunction
@@ -28,7 +28,9 @@ class Totals(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What training carries from step to step. `weights` has only those that change."""
+    """What training carries from step to step. `weights` has only those that change, and
+    the trainable ones in working dtypes, so that small steps add up.
+    """
 
     weights: Named
     totals: Totals
@@ -44,8 +46,6 @@ class Hook(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """`on_cpu`, a product that is added to in place runs slower than the two apart."""
-
     model: Model
     roles: Roles
     on_cpu: bool
@@ -69,6 +69,7 @@ class Steps(NamedTuple):
         self, weights: Named, optimizer: LocalOptimizer, fixed: Parts | None
     ) -> Progress:
         ops = self.model.ops
+        weights = weights | self.wide(only(weights, self.roles.trainable)).arrays
         state = optimizer.initialize(Vector(ops, only(weights, self._with_own_statistics(fixed))))
         scale = ops.cast(_FIRST_LOSS_SCALE, dtypes.FLOAT32)
         return Progress(
@@ -90,12 +91,8 @@ class Steps(NamedTuple):
         model, ops, roles = self.model, self.model.ops, self.roles
 
         def plain_step(last: Progress, batch: Batch, rows: Array) -> Progress:
-            """The rate enters with the loss, so a compiler can add the product that makes a
-            kernel's gradient straight onto the kernel.
-            """
             arguments = *roles.lists(first | last.weights), last.totals.metrics, batch
-            changes, after = model.gradients(*arguments, -rate)
-            trainable = [w + change for w, change in zip(after.trainable, changes, strict=True)]
+            trainable, after = model.descended(*arguments, rate)
             weights = roles.named([*model.constrained(trainable), *after.non_trainable])
             totals = self._counted(last.totals, after, rows)
             return last._replace(weights=only(weights, roles.changing), totals=totals)
@@ -104,18 +101,20 @@ class Steps(NamedTuple):
             weights, metrics = first | last.weights, last.totals.metrics
             # Loss, metrics and statistics are those at the client's weights, wherever hooks look.
             at_y, after, scale = self._gradients(weights, metrics, batch, last.loss_scale)
-            y = self.wide(only(weights, roles.trainable))
+            y = Vector(ops, only(weights, roles.trainable))
 
             def gradient(at: Vector) -> Vector:
                 if all(at.arrays[name] is array for name, array in y.arrays.items()):
                     return at_y
-                moved = {k: ops.cast(x, roles.specs[k].dtype) for k, x in at.arrays.items()}
-                return self._gradients(weights | moved, metrics, batch, scale)[0]
+                return self._gradients(weights | at.arrays, metrics, batch, scale)[0]
 
             along: Gradient = gradient
             for hook in hooks:
                 along = functools.partial(self._along, hook, along)
-            weights, g = roles.named([*after.trainable, *after.non_trainable]), along(y)
+            # A layer may have assigned its own kernel.
+            pairs = zip(after.trainable, y.arrays.values(), strict=True)
+            assigned = [offsets.restored(ops, *pair) for pair in pairs]
+            weights, g = roles.named([*assigned, *after.non_trainable]), along(y)
             own = Vector(ops, only(weights, self._with_own_statistics(fixed)))
             state, new = optimizer.step(as_parts(ops, last.optimizer_state), own, g, rate)
             if fixed is not None:
@@ -125,8 +124,9 @@ class Steps(NamedTuple):
             totals = self._counted(last.totals, after, rows)
             return Progress(only(weights, roles.changing), totals, as_plain(state), scale)
 
-        is_plain = type(optimizer.settings) is SGD and not (optimizer.settings.slots or hooks)
-        return plain_step if is_plain and not self.on_cpu and self._has_linear_gradients() else step
+        sgd = optimizer.settings
+        is_plain = type(sgd) is SGD and not (sgd.slots or sgd.weight_decay or hooks)
+        return plain_step if is_plain and self._descends() else step
 
     def first_sum(self, weights: Named) -> tuple[Named, Array]:
         zeros = self.wide(only(weights, self.roles.shared)).zeros()
@@ -141,11 +141,11 @@ class Steps(NamedTuple):
 
         return step
 
-    def _has_linear_gradients(self) -> bool:
-        """Users' code may clip a gradient on its way back, and 16 bits may lose a small one."""
-        traits, specs = self.model.traits, map(self.roles.specs.__getitem__, self.roles.trainable)
-        is_stock = not (traits.custom_code or traits.mixes_rows or traits.uses_float16)
-        return is_stock and all(spec.dtype.itemsize >= 4 for spec in specs)
+    def _descends(self) -> bool:
+        """16 bits may lose a small gradient, or a small step."""
+        specs = map(self.roles.specs.__getitem__, self.roles.trainable)
+        is_wide = not self.model.traits.uses_float16 and all(x.dtype.itemsize >= 4 for x in specs)
+        return is_wide and self.model.descends(self.on_cpu)
 
     def _with_own_statistics(self, fixed: Parts | None) -> list[str]:
         shared = () if fixed is None else set(self.roles.shared)
@@ -167,10 +167,15 @@ class Steps(NamedTuple):
             ops, {k: ops.cast(x, ops.working_dtype(ops.dtype(x))) for k, x in weights.items()}
         )
 
+    def narrow(self, weights: Named) -> Named:
+        """In the model's own dtypes."""
+        return {k: self.model.ops.cast(x, self.roles.specs[k].dtype) for k, x in weights.items()}
+
     def _gradients(
         self, weights: Named, metrics: list[Array], batch: Batch, scale: Array
     ) -> tuple[Vector, Step, Array]:
-        trainable, non_trainable = self.roles.lists(weights)
+        own = self.narrow(only(weights, self.roles.trainable))
+        trainable, non_trainable = self.roles.lists(weights | own)
         function = functools.partial(self.model.gradients, trainable, non_trainable, metrics, batch)
         if self.model.traits.uses_float16:
             no_step = Step(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedstate.algorithms.vector import Parts
 from fedstate.backends import NUMPY, Array
 from fedstate.backends.cpu import threads
 from fedstate.data.examples import Examples
@@ -22,7 +23,7 @@ from fedstate.simulation.planning.placement import Placement
 from fedstate.simulation.training.chunks import ChunkInput, CohortChunks
 from fedstate.simulation.training.keeping import Keeping
 from fedstate.simulation.training.local import LocalTraining, Trained
-from fedstate.simulation.training.loops import ClientLoops, Work
+from fedstate.simulation.training.loops import ClientLoops, ClientProgram, Work
 from fedstate.simulation.training.roles import Named, Roles
 from fedstate.simulation.training.steps import Totals
 from fedstate.state import nests
@@ -79,13 +80,16 @@ class Trainer:
     ) -> None:
         self._placement, self._fold, self._resident = placement, fold, resident
 
+        def program_of(given: tuple[Named, Parts, Array]) -> ClientProgram:
+            return local.program(*given)
+
+        loops = ClientLoops.by_form(placement, schedule, program_of)
+
         def train(form: Form, shared: Broadcast, chunk: ChunkInput) -> ChunkResult:
             work = Work(shared.examples or chunk.examples, chunk.order, chunk.lanes, chunk.held)  # type: ignore[arg-type]
             own = zip(roles.shared, shared.server.channels[TRAINABLE].values or (), strict=True)
-            program = local.program(
-                shared.others | dict(own), shared.server.algorithm_state, shared.rate
-            )
-            trained: Trained = ClientLoops.of(placement, schedule, form).run(program, work)
+            given = shared.others | dict(own), shared.server.algorithm_state, shared.rate
+            trained: Trained = loops(form).run(given, work)
             channels = {channel.name: trained.channels[channel.name] for channel in fold.channels}
             return ChunkResult(
                 Contributions(channels, chunk.weights, chunk.positions), *trained[1:]
@@ -120,7 +124,7 @@ class Trainer:
         fold, placement, inputs = self._fold, self._placement, shared.server
         if transforms:
             fold = fold.transformed(TRAINABLE, transforms)
-        if fold.ops.is_eager:
+        if fold.ops is NUMPY:
             function, inputs = self._train, placement.to_numpy(inputs)
         else:
             # Where rounds may have more chunks, the other functions are compiled anyway.

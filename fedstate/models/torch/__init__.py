@@ -1,0 +1,1 @@
+"""PyTorch modules and losses behind `Model`."""
