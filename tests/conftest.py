@@ -15,6 +15,8 @@ from support import FRAMEWORKS, Arrays
 
 from fedstate import backends
 
+collect_ignore = [] if "torch" in FRAMEWORKS else ["pytorch"]
+
 DATA = pathlib.Path(
     os.environ.get("FEDSTATE_DATA", pathlib.Path(__file__).parents[2] / "shared/data")
 )
@@ -22,7 +24,8 @@ DATA = pathlib.Path(
 
 @pytest.fixture(autouse=True)
 def seeded_models(request):
-    if {"keras", "layers", "mlp"} & set(vars(request.module)):
+    uses_keras = request.path.parent.name != "pytorch"
+    if uses_keras and {"keras", "layers", "mlp"} & set(vars(request.module)):
         importlib.import_module("keras").utils.set_random_seed(0)
 
 

@@ -10,6 +10,7 @@ import sys
 import textwrap
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import optree
 import pytest
@@ -20,7 +21,7 @@ import fedstate as fs
 # Files that earlier releases wrote. Every later release must open them.
 RELEASED = pathlib.Path(__file__).with_name("released")
 HAS_TFF = importlib.util.find_spec("tensorflow_federated") is not None
-FRAMEWORKS = [name for name in ("tensorflow", "jax") if importlib.util.find_spec(name)]
+FRAMEWORKS = [name for name in ("tensorflow", "jax", "torch") if importlib.util.find_spec(name)]
 if HAS_TFF:
     FRAMEWORKS.remove("jax")  # The one that TFF brings is older than we support.
 
@@ -48,6 +49,12 @@ class Arrays:
             jax = self.module
             with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
                 return jax.numpy.asarray(array)
+        if self.name == "torch":
+            if array.dtype.kind in "OSU":
+                pytest.skip("PyTorch has no text")
+            if array.dtype.name == "bfloat16":
+                return self.module.tensor(array.astype("f4")).bfloat16()
+            return self.module.tensor(array)
         return array
 
     def nest(self, nest):
@@ -71,7 +78,14 @@ def leaves(nest):
         nest = (nest.trainable, nest.non_trainable)
     if isinstance(nest, tuple):
         return [leaf for part in nest for leaf in leaves(part)]
-    return [np.asarray(x.numpy() if hasattr(x, "numpy") else x) for x in optree.tree_leaves(nest)]
+    return list(map(as_numpy, optree.tree_leaves(nest)))
+
+
+def as_numpy(x):
+    if str(getattr(x, "dtype", "")) == "torch.bfloat16":
+        return as_numpy(x.float()).astype(ml_dtypes.bfloat16)
+    x = x.detach().cpu() if hasattr(x, "detach") else x
+    return np.asarray(x.numpy() if hasattr(x, "numpy") else x)
 
 
 def keys(nest):

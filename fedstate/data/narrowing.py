@@ -43,9 +43,8 @@ def joined(
     def join(place: Place, example: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
         dtype = dtypes.standard(np.result_type(*{a.dtype for a in (example, *arrays)}))
         if dtypes.is_text(dtype) and ops.name != "tensorflow":
-            raise TypeError(
-                f"{'JAX' if ops.name == 'jax' else 'PyTorch'} cannot hold text: encode features and labels as numbers"
-            )
+            framework = "JAX" if ops.name == "jax" else "PyTorch"
+            raise TypeError(f"{framework} cannot hold text: encode features and labels as numbers")
         if place[0] == 2 or (dtype.kind == "f" and dtype.itemsize > 4):
             dtype = float_dtype
         elif dtypes.is_integer(dtype) and dtype.itemsize > 4 and not has_64_bits:

@@ -78,7 +78,7 @@ class Task(NamedTuple):
         """Of the loss over all rows, in inference mode."""
         rows = Reader("the data").examples((self.x, self.y))
         data = FederatedData([None], [rows.rows], rows)
-        pure = adapted(ops, model, Objective(self.loss), data.sample, {})
+        pure = adapted(ops, find_devices(ops, target.device)[0], model, Objective(self.loss), data)
         staged, verify = Intake(pure, training=False).stage(data, [Piece(rows, 0)], rows.rows)
         verify()
         weights = ModelWeights.from_model(model)

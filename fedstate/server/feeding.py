@@ -223,9 +223,9 @@ def refuse_one_module(clients: Sequence[Nest], layout: Layout, ids: Sequence[Cli
             for other in alike.setdefault(last, []):
                 if all(address(arrays[i]) == address(clients[other][i]) for i in sized):
                     raise ValueError(
-                        f"clients {ids[other]!r} and {ids[place]!r} share their tensors' memory, as "
-                        "the state_dicts of one reused module do, so both have its last weights. "
-                        "Copy each, with fs.ModelWeights.from_model or copy.deepcopy."
+                        f"clients {ids[other]!r} and {ids[place]!r} share their tensors' memory, "
+                        "as the state_dicts of one reused module do, so both have its last "
+                        "weights. Copy each, with fs.ModelWeights.from_model or copy.deepcopy."
                     )
             alike[last].append(place)
 

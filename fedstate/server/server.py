@@ -130,8 +130,8 @@ class Server:
         found = [name for name in names if str(name).rpartition(".")[2] == "running_var"]
         if found and self.optimizer != optimizers.sgd(1.0):
             raise ValueError(
-                f"{found[0]!r} is a BatchNorm statistic among the trainable weights, and would pass "
-                "the optimizer. fs.ModelWeights.from_model(module) sets buffers apart."
+                f"{found[0]!r} is a BatchNorm statistic among the trainable weights, and would "
+                "pass the optimizer. fs.ModelWeights.from_model(module) sets buffers apart."
             )
 
     def _begun(

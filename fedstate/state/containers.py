@@ -75,7 +75,8 @@ class ModelWeights:
         variables, subject = variables_of(model), "the weights do not fit the model"
         template, given = Template(variables), as_lists(self)
         if only is not None:
-            names = within(variables.names, [only] if isinstance(only, str) else only)
+            layers = [only] if isinstance(only, str) else only
+            names = within(variables.names, layers, "." if is_module(model) else "/")
             if given.places is None and not set(names) <= set(given.names):
                 given = template.structure.unflatten(template.match(given, subject))
             template = Template({name: variables[name] for name in names}, "weights")

@@ -76,7 +76,7 @@ def snapshots(found: Sequence[Array], only_changing: bool = False) -> list[Array
 
 
 def may_change(leaf: Array) -> bool:
-    """True for variables, and for NumPy arrays and PyTorch tensors whose memory someone can write to."""
+    """True for variables, and for arrays whose memory someone can write to."""
     if isinstance(leaf, np.ndarray):
         while isinstance(leaf, np.ndarray) and not leaf.flags.writeable:
             leaf = leaf.base

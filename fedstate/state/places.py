@@ -33,13 +33,14 @@ class Places(NamedTuple):
         return f"names differ: missing {missing[:5]}, unexpected {unexpected[:5]}"
 
 
-def within(names: Sequence[str], layers: Collection[str]) -> list[str]:
+def within(names: Sequence[str], layers: Collection[str], separator: str = "/") -> list[str]:
     """The names that are among `layers`, or lie below one of them."""
     chosen: set[str] = set()
     for layer in layers:
-        found = {name for name in names if f"{name}/".startswith(f"{layer.rstrip('/')}/")}
+        prefix = layer.rstrip(separator) + separator
+        found = {name for name in names if (name + separator).startswith(prefix)}
         if not found:
-            known = list(dict.fromkeys(name.partition("/")[0] for name in names))
+            known = list(dict.fromkeys(name.partition(separator)[0] for name in names))
             raise ValueError(f"the model has no weights in {layer!r}; it has them in {known[:20]}")
         chosen |= found
     return [name for name in names if name in chosen]

@@ -16,6 +16,7 @@ import torch
 from fedstate.backends.base import Array, Device, Nest, T
 from fedstate.backends.compiled import CompiledBackend, Repeater, Turn
 from fedstate.backends.cpu.backend import BACKEND as NUMPY
+from fedstate.backends.kernels import Rows
 from fedstate.backends.tiles import Spec
 from fedstate.backends.torch import tensors
 from fedstate.backends.torch.operations import OPERATIONS
@@ -122,6 +123,28 @@ class TorchBackend(CompiledBackend):
         kind = tensors.torch_dtype(dtype)
         return torch.randn(shape, generator=generator, dtype=kind, device=self.device)
 
+    def keep(self, rows: Rows, mask: Array) -> Rows:
+        return rows if mask.all() else super().keep(rows, mask)
+
+    def weighted_sum(
+        self,
+        rows: Rows,
+        factors: Array,
+        base: Sequence[Array] | None = None,
+        base_factor: Array = 1,
+    ) -> list[Array]:
+        """As products, which need no scaled copy of the clients."""
+        shares = {kind: factors.to(kind) for kind in {leaf.dtype for leaf in rows}}
+        sums = [torch.mv(_flat(x).T, shares[x.dtype]).view(x.shape[1:]) for x in rows]
+        if base is not None:
+            scale = torch.as_tensor(base_factor, device=self.device)
+            sums = [new.addcmul_(old, scale) for new, old in zip(sums, base, strict=True)]
+        return sums
+
+    def squared_norms(self, rows: Rows, start: Array) -> Array:
+        norms = [torch.linalg.vector_norm(_flat(leaf), dim=1) for leaf in rows]
+        return start + torch.stack(norms).to(start.dtype).square().sum(0) if rows else start
+
     def devices(self, kind: str) -> list[Device]:
         gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
         return {"cpu": [torch.device("cpu")], "gpu": gpus}.get(kind, [])
@@ -217,6 +240,10 @@ class _OneCoreEach:
         with self._lock:
             self._users -= 1
             torch.set_num_threads(self._before)
+
+
+def _flat(leaf: Array) -> Array:
+    return leaf.reshape(len(leaf), leaf.shape[1:].numel())
 
 
 @contextlib.contextmanager

@@ -38,6 +38,12 @@ def _take(array: Array, indices: Array, axis: int = 0) -> Array:
     return array.index_select(axis, indices.long().reshape(-1)).reshape(shape)
 
 
+def _matmul(a: Array, b: Array) -> Array:
+    """In full precision, also where the user lets a GPU round the factors of float32 products."""
+    is_rounded = a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return (a.double() @ b.double()).to(a.dtype) if is_rounded else a @ b
+
+
 OPERATIONS: dict[str, Callable[..., Array]] = {
     "equal": torch.eq,
     "minimum": _bound(torch.minimum, "max"),
@@ -54,6 +60,7 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "sort": lambda array, axis=-1: torch.sort(array, axis).values,
     "argsort": lambda array, axis=-1: torch.argsort(array, dim=axis, stable=True),
     "take": _take,
+    "matmul": _matmul,
     "expand_dims": torch.unsqueeze,
     "transpose": lambda array, axes=None: array.permute(axes or [*range(array.ndim)][::-1]),
 }

@@ -6,7 +6,7 @@ That saves the Python of the module, of autograd and of `vmap` in every step, an
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
 import optree
 import torch
@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fedstate.backends.base import Array, Device, Nest
 from fedstate.backends.compiled import Turn
-from fedstate.backends.torch.fusion import fuse_updates
+from fedstate.backends.torch.cuda_graphs import GraphedLoop, Program
+from fedstate.backends.torch.rewriting import fold_constants, fuse_updates
 
 # PyTorch's tracer keeps some of its state for the whole process.
 _TRACING = threading.RLock()
@@ -25,32 +26,35 @@ class Replay:
 
     def __init__(self, turn: Turn, device: Device) -> None:
         self._turn, self._device = turn, device
-        self._programs: dict[Hashable, Callable[..., Sequence[Array]]] = {}
+        self._programs: dict[Hashable, Program] = {}
+        self._graphed: dict[Hashable, GraphedLoop] = {}
 
     def __call__(self, count: Array, start: Nest, given: Nest) -> Nest:
-        indexes = torch.arange(int(count), dtype=torch.int32, device=self._device).unbind()
-        if not indexes:
+        if not (count := int(count)):
             return start
-        (carry, carried), (constants, fixed) = (
-            optree.tree_flatten(start),
-            optree.tree_flatten(given),
-        )
-        # Copies, which the program updates in place.
-        carry = [_laid_out(x.to(x.dtype, copy=True)) for x in carry]
+        carry, carried = optree.tree_flatten(start)
+        constants, fixed = optree.tree_flatten(given)
         constants = [x.detach() for x in constants]
         key = carried, fixed, *((x.dtype, x.shape, x.stride()) for x in (*carry, *constants))
+        if key in self._graphed:
+            return carried.unflatten(self._graphed[key](count, carry, constants))
+
+        def flat(index: Array, carry: list[Array], constants: list[Array]) -> list[Array]:
+            new = self._turn(index, carried.unflatten(carry), fixed.unflatten(constants))
+            return carried.flatten_up_to(new)
+
+        # Copies, which the program updates in place.
+        carry = [_laid_out(x.to(x.dtype, copy=True)) for x in carry]
+        indexes = torch.arange(count, dtype=torch.int32, device=self._device).unbind()
         if key not in self._programs:
-
-            def flat(index: Array, carry: list[Array], constants: list[Array]) -> list[Array]:
-                new = self._turn(index, carried.unflatten(carry), fixed.unflatten(constants))
-                return carried.flatten_up_to(new)
-
             with _TRACING:
                 if key not in self._programs:
                     self._programs[key] = _traced(flat, indexes[0], carry, constants)
         program = self._programs[key]
         for index in indexes:
             carry = list(program(index, *carry, *constants))
+        if self._device.type == "cuda":
+            self._graphed[key] = GraphedLoop(program, constants)
         return carried.unflatten(carry)
 
 
@@ -63,12 +67,13 @@ def _laid_out(tensor: Array) -> Array:
 
 def _traced(
     flat: Callable[..., list[Array]], index: Array, carry: list[Array], constants: list[Array]
-) -> Callable[..., Sequence[Array]]:
+) -> Program:
     def turn(index: Array, *rest: Array) -> list[Array]:
         return flat(index, list(rest[: len(carry)]), list(rest[len(carry) :]))
 
     program = make_fx(turn)(index, *carry, *constants)
     program.graph.eliminate_dead_code()
+    fold_constants(program)
     output = program.graph.output_node()
     old = program.graph.find_nodes(op="placeholder")[1 : 1 + len(carry)]
     new = fuse_updates(program.graph, old, list(output.args[0]))
@@ -79,5 +84,5 @@ def _traced(
                 new[place] = program.graph.call_function(_laid_out, (node,))
     output.args = (new,)
     program.recompile()
-    forward: Callable[..., Sequence[Array]] = program.forward
+    forward: Program = program.forward
     return forward

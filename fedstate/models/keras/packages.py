@@ -9,7 +9,7 @@ import numpy as np
 
 from fedstate import backends
 from fedstate.backends import Nest, dtypes
-from fedstate.backends.compiled import GraphBackend
+from fedstate.backends.compiled import CompiledBackend, GraphBackend
 from fedstate.data import narrowing
 from fedstate.data.examples import Examples
 from fedstate.state.keras_internals import KerasModel, KerasObject
@@ -22,7 +22,8 @@ def keras_of(model: KerasModel) -> KerasObject:
         if kind.__name__ == "Model" and package in ("keras", "tf_keras"):
             return importlib.import_module(package)
     raise TypeError(
-        f"model must be a keras.Model, a torch.nn.Module or from fs.models, found {type(model).__name__}"
+        "model must be a keras.Model, a torch.nn.Module or from fs.models, "
+        f"found {type(model).__name__}"
     )
 
 
@@ -33,12 +34,12 @@ def backend_for(model: KerasModel) -> GraphBackend:
     return cast(GraphBackend, backends.named(name))
 
 
-def float_dtype_of(ops: GraphBackend, model: KerasModel) -> np.dtype:
+def float_dtype_of(ops: CompiledBackend, model: KerasModel) -> np.dtype:
     """As in `Model.fit`, floats in the data become float32 unless the model computes in float64."""
     is_double = any(layer.compute_dtype == "float64" for layer in (model, *model.layers))
     return ops.working_dtype(dtypes.FLOAT64) if is_double else dtypes.FLOAT32
 
 
-def inputs_for(ops: GraphBackend, model: KerasModel, x: Nest) -> Nest:
+def inputs_for(ops: CompiledBackend, model: KerasModel, x: Nest) -> Nest:
     """NumPy arrays in the dtypes that the model and its device take."""
     return narrowing.for_device(ops, float_dtype_of(ops, model), Examples(x, ())).x

@@ -36,13 +36,12 @@ class Loss:
         is_sum: Whether a stock loss adds up its values, instead of taking their mean.
     """
 
-    def __init__(self, loss: Callable[..., Array], device: torch.device) -> None:
+    def __init__(self, loss: Nest, device: torch.device) -> None:
         loss = next((kind() for known, kind in _CLASSES.items() if known is loss), loss)
         if isinstance(loss, type):
             raise TypeError(f"loss must be an instance, as {loss.__name__}() is")
-        self.function: Nest = (
-            copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
-        )
+        own: Nest = copy.deepcopy(loss).to(device) if isinstance(loss, nn.Module) else loss
+        self.function = own
         self.is_by_class, self.is_binary = type(loss) in _BY_CLASS, type(loss) in _BINARY
         self.is_stock = self.is_by_class or type(loss) in _BY_VALUE
         self.is_sum = self.is_stock and self.function.reduction == "sum"

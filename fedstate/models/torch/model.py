@@ -164,6 +164,7 @@ class TorchAdapter(PlainModel):
                 known = [name for name, _ in self._original.named_children()]
                 raise ValueError(f"personal: the module has no {part!r}; it has {known[:20]}")
             return [part]
+        chosen: list[TorchModule]
         if isinstance(part, type):
             chosen = [layer for layer in layers.values() if isinstance(layer, part)]
         else:

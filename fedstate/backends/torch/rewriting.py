@@ -1,22 +1,42 @@
-"""Makes a traced step add each matrix's gradient onto it as that is computed.
-
-Otherwise most of a small dense layer's step goes into writing the gradient and reading it back.
-"""
+"""Takes work out of a traced step."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fedstate.backends.base import Array
 
 aten = torch.ops.aten
 
 
+def fold_constants(program: GraphModule) -> None:
+    """Computes once what depends on no argument, such as a copy of numbers to the device."""
+    graph = program.graph
+    users = (x for x in graph.nodes if _writes(x) or x.op == "output")
+    changing = {_source(given) for user in users for given in user.all_input_nodes}
+    known = {x: getattr(program, x.target) for x in graph.find_nodes(op="get_attr", sort=False)}
+    for node in list(graph.nodes):
+        is_pure = node.op == "call_function" and not node.is_impure() and node not in changing
+        if is_pure and all(given in known for given in node.all_input_nodes):
+            known[node] = node.target(
+                *map_arg(node.args, known.get), **map_arg(node.kwargs, known.get)
+            )
+    for node, value in known.items():
+        if node.op != "get_attr" and torch.is_tensor(value):
+            program.register_buffer(name := f"folded_{node.name}", value)
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(graph.get_attr(name), propagate_meta=True)
+    graph.eliminate_dead_code()
+
+
 def fuse_updates(graph: Graph, old: Sequence[Node], new: Sequence[Node]) -> list[Node]:
-    """The graph's results, which were `new`. It may then overwrite its arguments `old`."""
+    """Adds each matrix's gradient onto it as that is computed, instead of storing it first.
+
+    Gives the graph's results, which were `new`. It may then overwrite its arguments `old`.
+    """
     output = graph.output_node()
     output.args = ([],)
     results, order = list(new), {node: place for place, node in enumerate(graph.nodes)}
