@@ -61,6 +61,7 @@ ON_A_CPU: dict[str, Callable[[], None]] = {
     "calls": lambda: _module("calls").on_weights(),
     "models": lambda: _module("calls").on_models(),
     "data": lambda: _module("calls").on_data(),
+    "files": lambda: _module("files").run(),
     "stream": lambda: _module("aggregation").stream_and_import(),
     "deployment": lambda: _module("deployment").run(),
     "checkpoints": lambda: _module("durability").checkpoints(),
@@ -70,7 +71,12 @@ ON_A_CPU: dict[str, Callable[[], None]] = {
     "flower": lambda: _module("in_flower").run(),
     "tff": lambda: _module("rounds").inside_tff(),
 }
-SUITES = {**ON_A_CPU, "survey": _survey, "accelerator": _accelerator}
+SUITES = ON_A_CPU | {
+    "pytorch": lambda: _module("rounds").on_pytorch(_chosen([*WORKLOADS]), _REPEATS.value),
+    "tensors": lambda: _module("calls").on_tensors(),
+    "survey": _survey,
+    "accelerator": _accelerator,
+}
 
 
 def main(arguments: list[str]) -> None:

@@ -37,6 +37,10 @@ def on_models() -> None:
     _table("Keras models, in ms", DENSE_MODELS, _model)
 
 
+def on_tensors() -> None:
+    _table("PyTorch modules, 16 clients, in ms", DENSE_MODELS, _tensors)
+
+
 def on_data() -> None:
     _table("Rows of 100 values in clients, in ms", _DATA, _data)
 
@@ -83,35 +87,66 @@ def _weights(layers: int, width: int) -> Times:
             yield f"{name}: Flower's strategy", strategy_ms(theirs(), updates, counts, turns=2)
 
 
+def _tensors(layers: int, width: int) -> Times:
+    import torch
+
+    def build() -> Any:
+        return torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers)))
+
+    dicts, module = [build().state_dict() for _ in range(_CLIENTS)], build()
+    arrays = [{name: x.numpy() for name, x in one.items()} for one in dicts]
+    for name in ("mean", "median"):
+        fs.aggregate(arrays, None, RULES[name])
+        yield f"{name} of NumPy arrays", _ms(fs.aggregate, arrays, None, RULES[name])
+        yield f"{name} of state_dicts", _ms(fs.aggregate, dicts, None, RULES[name])
+    yield "ModelWeights.from_model", _ms(fs.ModelWeights.from_model, module)
+    server = fs.Server()
+    state = server.initialize(fs.ModelWeights.from_model(module))
+    yield "assign_weights_to", _ms(state.model.assign_weights_to, module)
+    yield "Server.next", _ms(server.next, state, [fs.ClientUpdate(one, 1) for one in dicts])
+    yield from _simulated(module, torch.nn.MSELoss(), width)
+
+
+def _simulated(model: Any, loss: Any, width: int) -> Times:
+    x = np.random.default_rng(0).random((200, width), np.float32)
+    data, sims = fs.FederatedData.from_arrays(x, x, np.arange(len(x)) % 10), []
+    yield "Simulation(...)", _once(lambda: sims.append(fs.Simulation(model, loss, data)))
+    sim, state = sims[0], sims[0].initialize()
+    for name, call in (
+        ("round of 10 clients of 2 steps", partial(sim.next, state)),
+        ("evaluation of 200 rows", partial(sim.evaluate, state, (x, x))),
+        ("prediction of 200 rows", partial(sim.predict, state, x)),
+    ):
+        yield f"first {name}", _once(call)
+        yield f"later {name}", _ms(call)
+
+
+def _once(function: Callable[[], Any]) -> float:
+    return 1e3 * seconds(function)
+
+
 def _model(layers: int, width: int) -> Times:
     import keras
 
     from fedstate.export import to_onnx
 
-    def once(function: Callable[[], Any]) -> float:
-        return 1e3 * seconds(function)
-
     body = [keras.layers.Dense(width, "tanh") for _ in range(layers)]
     model = keras.Sequential([keras.Input((width,)), *body])
     x = np.random.default_rng(0).random((200, width), np.float32)
-    data, sims = fs.FederatedData.from_arrays(x, x, np.arange(len(x)) % 10), []
+    state = fs.Server().initialize(fs.ModelWeights.from_model(model))
     yield "ModelWeights.from_model", _ms(fs.ModelWeights.from_model, model)
-    yield "assign_weights_to", _ms(fs.ModelWeights.from_model(model).assign_weights_to, model)
-    yield "Simulation(...)", once(lambda: sims.append(fs.Simulation(model, "mse", data)))
-    sim, state = sims[0], sims[0].initialize()
-    yield "first round of 10 clients of 2 steps", once(partial(sim.next, state))
-    yield "later round", _ms(sim.next, state)
-    yield "first evaluation of 200 rows", once(partial(sim.evaluate, state, (x, x)))
-    yield "later evaluation", _ms(sim.evaluate, state, (x, x))
+    yield "assign_weights_to", _ms(state.model.assign_weights_to, model)
+    yield from _simulated(model, "mse", width)
     with tempfile.TemporaryDirectory() as folder:
-        yield "to_onnx", once(partial(to_onnx, state, model, folder, x[:4]))
+        yield "to_onnx", _once(partial(to_onnx, state, model, folder, x[:4]))
     model.compile("sgd", "mse")
-    yield "Keras's first fit of 20 steps", once(partial(model.fit, x, x, 10, verbose=0))
+    yield "Keras's first fit of 20 steps", _once(partial(model.fit, x, x, 10, verbose=0))
     yield "Keras's later fit", _ms(model.fit, x, x, 10, verbose=0)
 
 
 def _data(rows: int, clients: int) -> Times:
     import keras
+    import pandas
 
     rng = np.random.default_rng(0)
     x, y = rng.random((rows, 100), np.float32), rng.integers(10, size=rows)
@@ -125,6 +160,8 @@ def _data(rows: int, clients: int) -> Times:
     yield "from_clients", _ms(fs.FederatedData.from_clients, parts)
     sizes = dict.fromkeys(parts, rows // clients)
     yield "from_function", _ms(fs.FederatedData.from_function, sizes, parts.get)
+    frame = pandas.DataFrame(x).assign(site=names, label=y.astype(str) + "th")
+    yield "from_frame", _ms(fs.FederatedData.from_frame, frame, "site", "label")
     data, model = fs.FederatedData.from_clients(parts), keras.Sequential([keras.layers.Dense(10)])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     sim = fs.Simulation(model, loss, data, metrics=["accuracy"])
@@ -132,3 +169,9 @@ def _data(rows: int, clients: int) -> Times:
     yield "a linear model's round on all clients", _ms(sim.next, state)
     yield "evaluate", _ms(sim.evaluate, state, (x, y))
     yield "evaluate, per_client", _ms(sim.evaluate, state, data, per_client=True)
+    yield "its to_dataframe", _ms(sim.evaluate(state, data, per_client=True).to_dataframe)
+    yield "predict", _ms(sim.predict, state, x)
+    yield "split", _ms(data.split, 0.2)
+    yield "split by client", _ms(data.split, 0.2, by="client")
+    yield "class weights", _ms(data.with_class_weights, [(1, 2.0)], True)
+    yield "plot", _ms(data.plot)

@@ -22,20 +22,34 @@ _ROBUST_PEERS = ["-m", "pip", "install", "byzfl==0.0.11", "byzpy==0.1.4", "qora-
 
 
 def run(workloads: Sequence[str], peers: Sequence[str], repeats: int) -> None:
-    """The simulators take turns, and each keeps its best turn: a busy machine only slows."""
     pythons = {"fedstate": sys.executable, **{peer: installed(peer) for peer in peers}}
     if "pfl" in pythons:
         pythons["pfl_compiled"] = pythons["pfl"]
+    _compare(pythons, workloads, repeats)
+
+
+def _compare(pythons: dict[str, str], workloads: Sequence[str], repeats: int) -> None:
+    """The simulators take turns, and each keeps its best: a busy machine only slows. We go first."""
     rows = []
     for workload in workloads:
         names = [name for name in pythons if can_run(name, workload)]
         turns = [{s: measure(pythons[s], s, workload) for s in names} for _ in range(repeats)]
         best = {name: min((turn[name] for turn in turns), key=lambda r: r["ms"]) for name in names}
         for name, found in best.items():
-            lead = None if name == "fedstate" else found["ms"] / best["fedstate"]["ms"]
+            lead = None if name == names[0] else found["ms"] / best[names[0]]["ms"]
             rows.append([workload, name, found["ms"], lead, found["first_s"], found["peak_mb"]])
     header = ["Workload", "Simulator", "Round, ms", "Our lead", "First round, s", "Peak memory, MB"]
     print_table(header, rows)
+
+
+def on_pytorch(workloads: Sequence[str], repeats: int) -> None:
+    """On the modules that pfl gets. This environment needs PyTorch."""
+    pythons = {
+        "fedstate_torch": sys.executable,
+        "pfl": (pfl := installed("pfl")),
+        "pfl_compiled": pfl,
+    }
+    _compare(pythons, workloads, repeats)
 
 
 def first_rounds(workloads: Sequence[str]) -> None:

@@ -6,11 +6,12 @@ from fedstate import (
     attacks,
     checkpoint,
     compression,
+    models,
     optimizers,
     partition,
 )
 from fedstate.data.federated import FederatedData
-from fedstate.runs.history import History
+from fedstate.runs.history import History, plot
 from fedstate.server.aggregation import Stacked, aggregate
 from fedstate.server.report import Report
 from fedstate.server.server import Server
@@ -47,5 +48,6 @@ __all__ = [
     "models",
     "optimizers",
     "partition",
+    "plot",
     "state_with_new_model_weights",
 ]

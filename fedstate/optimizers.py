@@ -13,7 +13,7 @@ import numpy as np
 
 from fedstate.backends import Array, Backend, Nest, dtypes, offsets
 from fedstate.backends.tiles import Spec
-from fedstate.settings import checked, flag, real
+from fedstate.settings import checked, flag, instance, real
 from fedstate.state.slots import MASTERS
 
 __all__ = ["Optimizer", "adagrad", "adam", "sgd", "yogi"]
@@ -298,3 +298,38 @@ def adagrad(
 ) -> Optimizer:
     """Adagrad."""
     return Adagrad(learning_rate, initial_preconditioner_value, epsilon)
+
+
+def valid_optimizer(name: str, value: object, example: str) -> Optimizer:
+    """The error for one of Keras or PyTorch shows how to write it here."""
+    if not isinstance(value, Optimizer) and (ours := equivalent_of(value)):
+        raise TypeError(
+            f"{name} must be one of fs.optimizers, which keep no variables. For this "
+            f"{type(value).__name__}, write {ours}"
+        )
+    optimizer: Optimizer = instance(name, value, Optimizer, example)
+    return optimizer
+
+
+def equivalent_of(theirs: Nest) -> str | None:
+    """Our call for an optimizer of Keras or PyTorch, as text; None if there is none."""
+    theirs = getattr(theirs, "inner_optimizer", theirs)
+    found = (
+        theirs.get_config() if hasattr(theirs, "get_config") else getattr(theirs, "defaults", {})
+    )
+    rate, kind = found.get("learning_rate", found.get("lr")), type(theirs).__name__.lower()
+    beta_1, beta_2 = found.get("betas", (found.get("beta_1"), found.get("beta_2")))
+    epsilon = found.get("epsilon", found.get("eps"))
+    settings = {
+        "sgd": {name: found.get(name) or None for name in ("momentum", "nesterov", "weight_decay")},
+        "adam": {"beta_1": beta_1, "beta_2": beta_2, "epsilon": epsilon},
+        "adagrad": {
+            "initial_preconditioner_value": found.get("initial_accumulator_value"),
+            "epsilon": epsilon,
+        },
+    }
+    if rate is None or kind not in settings:
+        return None
+    first = f"{rate:.6g}" if isinstance(rate, float) else "lambda round_num: ..."
+    rest = "".join(f", {name}={x!r}" for name, x in settings[kind].items() if x is not None)
+    return f"fs.optimizers.{kind}({first}{rest})"

@@ -6,11 +6,13 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import FRAMEWORKS, HAS_TFF, needs_loopback_name, python
 
 ROOT = pathlib.Path(__file__).parents[1]
 NEEDS = {"tff.md": "tensorflow_federated", "flower.md": "flwr", "export.md": "tf2onnx"}
+NEEDS |= {"pytorch.md": "torch", "jax.md": "flax", "privacy.md": "dp_accounting"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 END_WORKERS = "import psutil\nfor child in psutil.Process().children(): child.kill()"
 on_tensorflow = pytest.mark.skipif(
@@ -93,3 +95,10 @@ def test_the_mnist_examples(tmp_path, data_file):
 def test_shakespeare(tmp_path, data_file):
     text = f"--text={data_file('tinyshakespeare.txt')}"
     assert accuracies(tmp_path, "shakespeare", text, "--rounds=3")[0][0] > 0.12
+
+
+def test_the_hospital_study_is_short(tmp_path):
+    assert len([*filter(None, (ROOT / "examples/hospitals.py").read_text().split("\n"))]) <= 15
+    _, *table = map(str.split, accuracies(tmp_path, "hospitals")[1].splitlines())
+    rows = np.array([row for row in table if len(row) == 5], float)
+    assert len(rows) == 6 and np.average(rows[:, 3], weights=rows[:, 1]) > 0.9

@@ -62,7 +62,13 @@ class Resumed(NamedTuple):
 
 
 class Folder:
-    """Holds any nests, with notes, under the promises that `Manager` documents."""
+    """Holds any nests, with notes, under the promises that `Manager` documents.
+
+    Attributes:
+        pinned: A round that is never pruned.
+    """
+
+    pinned: int | None = None
 
     def __init__(self, directory: files.Path, keep: int | None = 3) -> None:
         self.directory = local_path("the folder of checkpoints", directory).resolve()
@@ -149,7 +155,8 @@ class Folder:
             self.path(damaged).rename(self._aside(damaged))
         self._damaged, self._ours = set(), self._ours.intersection(rounds) | {saved}
         for old in sorted(self._ours)[: -self.keep] if self.keep else ():
-            self.path(old).unlink(missing_ok=True)
+            if old != self.pinned:
+                self.path(old).unlink(missing_ok=True)
         self._remove_unneeded_parts(known)
 
     def _remove_unneeded_parts(self, known: dict[int, parts.Needs] | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -15,6 +16,7 @@ from fedstate.backends import Array, backend_of, dtypes
 UserData: TypeAlias = Any
 ColumnNames = tuple[Hashable, ...]
 
+_NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 _MASKED = "is masked: fill it, as with array.filled(0), or leave the row out"
 _TIME = "is a date or a time: turn it into a number, or leave the column out"
 _MISSING = "is missing ({!r}): fill it, or leave the row out"
@@ -129,10 +131,17 @@ def _refuse_mixed(cells: np.ndarray) -> None:
             )
     if is_text.any():
         raise _bad_cell(
-            np.argwhere(is_text)[0],
-            "is text beside numbers: encode the column as numbers, leave it out, or give the "
-            "model an input for each column with dict(frame)",
+            _first_text(cells, is_text),
+            "is text beside numbers: encode the column, as with pandas.get_dummies or to_numeric, "
+            "leave it out, or give the model an input for each column with dict(frame)",
         )
+
+
+def _first_text(cells: np.ndarray, is_text: np.ndarray) -> Array:
+    """One stray word makes text of a whole column of numbers, so a word goes before a number."""
+    places = np.argwhere(is_text)
+    words = (place for place in places if not _NUMBER.fullmatch(str(cells[tuple(place)])))
+    return next(words, places[0])
 
 
 def _bad_cell(place: Array, problem: str, name: str = "a value") -> BadCellError:

@@ -187,10 +187,10 @@ def concatenate(parts: Sequence[Examples], owners: Sequence[str]) -> Examples:
 
 
 def reordered(examples: Examples, order: np.ndarray) -> Examples:
-    """As `take` of all rows, into memory that a framework need not copy."""
+    """As `take`, into memory that a framework need not copy."""
 
     def taken(array: np.ndarray) -> np.ndarray:
-        out = aligned.empty(array.shape, array.dtype)
+        out = aligned.empty((len(order), *array.shape[1:]), array.dtype)
         # Block by block, since `np.take` would first copy all of a strided array.
         step = max((1 << 20) // max(array[:1].nbytes, 1), 1)
         for start in range(0, len(order), step):

@@ -4,31 +4,43 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 
-from fedstate.data import examples
-from fedstate.data.arrays import UserData, refuse_masked
+from fedstate.data import classes as class_numbers
+from fedstate.data import examples, frames, plotting, splitting
+from fedstate.data.arrays import UserData
+from fedstate.data.classes import Classes
 from fedstate.data.examples import Columns, Examples, Reader
+from fedstate.data.owners import factorize
 from fedstate.server.report import ClientId
 from fedstate.server.updates import plain_id
-from fedstate.settings import whole
+from fedstate.settings import local_path, real, whole
 from fedstate.state import leaves, nests
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from fedstate.data.files.sources import Source
 
 Id = TypeVar("Id", bound=ClientId)
 
 
 class FederatedData:
-    """Examples by client. Build it with `from_arrays`, `from_clients` or `from_function`.
+    """Examples by client. Build it with one of the methods `from_...`.
 
     Attributes:
         client_ids: The clients, in a fixed order.
         sizes: Each client's number of rows, in that order.
         resident: All rows, client after client; None if clients are read when they are sampled.
         columns: The names of the columns, for the arrays that came as DataFrames.
+        classes: The name of each class, if the labels were text and have been numbered.
     """
+
+    classes: Classes | None = None
 
     def __init__(
         self,
@@ -56,7 +68,7 @@ class FederatedData:
         `x` and `y` may be dicts or lists of arrays. The rows are copied, unless some array is a
         `numpy.memmap`: then a client's rows are read when it is sampled.
         """
-        ids, owners = _factorize(client_ids)
+        ids, owners = factorize(client_ids)
         columns: Columns = {}
 
         def locate(row: int) -> str:
@@ -83,9 +95,9 @@ class FederatedData:
 
     @classmethod
     def from_clients(cls, clients: Mapping[Id, UserData] | list[UserData]) -> FederatedData:
-        """From `{id: (x, y)}`, `{id: (x, y, sample_weight)}` or `{id: tf.data.Dataset}`.
+        """From `{id: (x, y)}`, `{id: (x, y, sample_weight)}` or `{id: data set}`.
 
-        A data set is read once, and may be batched or not. The columns of DataFrames are matched
+        A data set of TensorFlow or PyTorch is read once. The columns of DataFrames are matched
         by name. In a list of clients, their positions are their ids.
         """
         by_id: UserData = dict(enumerate(clients)) if isinstance(clients, list) else clients
@@ -140,6 +152,111 @@ class FederatedData:
         ids = client_data.client_ids if client_ids is None else client_ids
         return cls.from_clients({i: client_data.create_tf_dataset_for_client(i) for i in ids})
 
+    @classmethod
+    def from_frame(
+        cls,
+        frame: UserData,
+        client: Hashable,
+        label: UserData,
+        features: UserData = None,
+        sample_weight: Hashable = None,
+    ) -> FederatedData:
+        """From a DataFrame with a row for each example. Labels that are text become `classes`.
+
+        Args:
+            frame: Of pandas, or anything that has `to_pandas`.
+            client: The column, or the index, that has each row's client.
+            label: The column of labels, or a list of columns.
+            features: A list of columns; by default all others. For a model with several inputs or
+                outputs, this and `label` may be dicts of lists.
+            sample_weight: The column of the rows' weights, if there is one.
+        """
+        picked = frames.pick(frame, client, label, features, sample_weight)
+        data = cls.from_arrays(*picked[:4])
+        data.classes = picked.classes
+        return data
+
+    @classmethod
+    def from_leaf(
+        cls,
+        path: str | os.PathLike[str],
+        parse: Callable[[UserData, UserData], UserData] | None = None,
+    ) -> FederatedData:
+        """From a JSON file of LEAF, or a folder of them. They may be compressed.
+
+        `parse(x, y)` turns a user's two lists into its `(x, y)`, as from text to tokens. Labels
+        that are all whole become integers, and text becomes `classes`.
+        """
+        from fedstate.data.files import leaf
+
+        return cls._from_source(leaf.read(local_path("path", path), parse))
+
+    @classmethod
+    def from_tff_sqlite(
+        cls,
+        path: str | os.PathLike[str],
+        split: str,
+        parse: Callable[[dict[str, np.ndarray]], UserData] | None = None,
+    ) -> FederatedData:
+        """From a split of one of TFF's downloads, such as `emnist_all.sqlite.lzma`, without TFF.
+
+        `parse(features)` turns a client's arrays, by name, into its `(x, y)`. It is needed unless
+        the examples have a `label` and one other feature.
+        """
+        from fedstate.data.files import tff_sqlite
+
+        return cls._from_source(tff_sqlite.read(local_path("path", path), split, parse))
+
+    @classmethod
+    def _from_source(cls, source: Source) -> FederatedData:
+        from fedstate.data.files import sources
+
+        if source.nbytes > sources.RESIDENT_BYTES:
+            data = cls.from_function(source.sizes, source.load)
+        else:
+            data = cls.from_clients({client: source.load(client) for client in source.sizes})
+        data.classes = source.classes
+        return data
+
+    def split(
+        self, share: float, seed: int = 0, *, by: Literal["row", "client"] = "row"
+    ) -> tuple[FederatedData, FederatedData]:
+        """The training data, and a random `share` for testing: of each client's rows, or of the
+        clients. Of two or more, each side gets at least one.
+        """
+        share, seed = real("share", share, 0, 1, "()"), whole("seed", seed)
+        if by not in ("row", "client"):
+            raise ValueError(f"by must be 'row' or 'client', found {by!r}")
+        active, everyone = np.flatnonzero(self.sizes), np.arange(len(self))
+        if (len(active) if by == "client" else self.sizes.max()) < 2:
+            raise ValueError(f"a split by {by} needs {'a client with ' * (by == 'row')}two {by}s")
+        if by == "client":
+            test = active[splitting.held_out(np.zeros(1), np.array([len(active)]), share, seed)]
+            return self._of_clients(np.setdiff1d(everyone, test)), self._of_clients(test)
+        counts = splitting.held_out_counts(self.sizes, share)
+
+        @functools.lru_cache(1)
+        def is_test(first: int, last: int) -> np.ndarray:
+            return splitting.held_out(everyone[first:last], self.sizes[first:last], share, seed)
+
+        return (
+            self._of_rows(self.sizes - counts, lambda *span: ~is_test(*span)),
+            self._of_rows(counts, is_test),
+        )
+
+    def plot(self, most: int = 60) -> Figure:
+        """Draws how often each client has each label, and returns the matplotlib figure.
+
+        Of more than `most` clients it shows a spread from the largest to the smallest.
+        """
+        shown, title = np.flatnonzero(self.sizes), ""
+        if len(shown) > whole("most", most, 1):
+            title = f"{most} of {len(shown):,} clients, by size"
+            by_size = shown[np.argsort(-self.sizes[shown], kind="stable")]
+            shown = by_size[np.linspace(0, len(shown) - 1, most).astype(int)]
+        ids, labels = [self.client_ids[i] for i in shown], [self.load(int(i)).y for i in shown]
+        return plotting.labels_by_client(ids, labels, self.classes, title)
+
     def __len__(self) -> int:
         return len(self.client_ids)
 
@@ -157,7 +274,8 @@ class FederatedData:
     def __repr__(self) -> str:
         return (
             f"FederatedData({len(self):,} clients of {self.sizes.min():,} to "
-            f"{self.sizes.max():,} rows, {self.sizes.sum():,} in all)"
+            f"{self.sizes.max():,} rows, median {np.median(self.sizes):,.10g}, "
+            f"{self.sizes.sum():,} in all)"
         )
 
     def indices_of(self, client_ids: Iterable[ClientId]) -> np.ndarray:
@@ -213,26 +331,75 @@ class FederatedData:
             new._source = lambda i: of_client(self.load(i)) if chosen[i] else self.load(i)
         return new
 
+    def with_class_weights(
+        self, weights: Sequence[tuple[Hashable, float]], is_sparse: bool
+    ) -> FederatedData:
+        """The same data, with sample weights as `classes.weighted` gives them."""
+        by_number = class_numbers.numbered(weights, self.classes)
+        return self._changed(lambda rows: class_numbers.weighted(rows, by_number, is_sparse))
+
     def with_columns_of(self, other: FederatedData, owner: str) -> FederatedData:
-        """The same data, with the columns of its DataFrames in the order of those of `other`."""
-        structure = nests.flatten(self.sample)[1]
-        own = self.columns
+        """The same data, with the order of columns and the numbers of classes that `other` has."""
+        own, numbers = self.columns, None
         moved = {p: names for p, names in other.columns.items() if own.get(p, names) != names}
-        if not moved:
+        if self.classes and other.classes and self.classes != other.classes:
+            numbers = class_numbers.renumbering(self.classes, other.classes, owner)
+        elif not moved:
             return self
 
         def reordered(rows: Examples) -> Examples:
-            return structure.unflatten(
+            rows = nests.flatten(rows)[1].unflatten(
                 examples.in_order(array, own[place], moved[place], place, owner)
                 if place in moved
                 else array
                 for place, array in rows.by_place().items()
             )
+            return rows if numbers is None else rows._replace(y=numbers[rows.y])
 
+        new = self._changed(reordered)
+        new.columns, new.classes = own | moved, self.classes and (other.classes or self.classes)
+        return new
+
+    def _changed(self, change: Callable[[Examples], Examples]) -> FederatedData:
+        """`change` treats each row by itself."""
         new = copy.copy(self)
-        new.sample, new.columns = reordered(self.sample), own | moved
-        new.resident = self.resident and reordered(self.resident)
-        new._source = new.resident or (lambda index: reordered(self.load(index)))
+        new.sample, new.resident = change(self.sample), self.resident and change(self.resident)
+        new._source = new.resident or (lambda index: change(self.load(index)))
+        return new
+
+    def _of_clients(self, indexes: np.ndarray) -> FederatedData:
+        rows = (
+            np.repeat(np.isin(np.arange(len(self)), indexes), self.sizes) if self.resident else None
+        )
+        return self._part(indexes, self.sizes[indexes], rows, lambda i: self.load(indexes[i]))
+
+    def _of_rows(
+        self, sizes: np.ndarray, mask_of: Callable[[int, int], np.ndarray]
+    ) -> FederatedData:
+        """`mask_of(first, last)` marks the rows that stay, of the clients in that range."""
+        rows = mask_of(0, len(self)) if self.resident else None
+        return self._part(
+            np.arange(len(self)), sizes, rows, lambda i: self.load(i).take(mask_of(i, i + 1))
+        )
+
+    def _part(
+        self,
+        indexes: np.ndarray,
+        sizes: np.ndarray,
+        mask: np.ndarray | None,
+        load: Callable[[int], Examples],
+    ) -> FederatedData:
+        """Of the rows in `mask` if they are in memory, and else of those that `load` gives."""
+        source: Examples | Callable[[int], Examples] = load
+        given = None
+        if self.resident and mask is not None:
+            rows = np.flatnonzero(mask)
+            source = nests.map_leaves(leaves.freeze, examples.reordered(self.resident, rows))
+            given = None if self._given_rows is None else self._given_rows[rows]
+        new = FederatedData(
+            [self.client_ids[i] for i in indexes], sizes, source, self.columns, given
+        )
+        new.classes = self.classes
         return new
 
     @functools.cached_property
@@ -251,31 +418,3 @@ def _keys(name: str, mapping: Mapping[Id, object]) -> list[Id]:
     if not isinstance(mapping, Mapping):
         raise TypeError(f"{name} must map client ids to values, found {type(mapping).__name__}")
     return list(map(plain_id, mapping))
-
-
-def _factorize(client_ids: UserData) -> tuple[list[ClientId], np.ndarray]:
-    """The distinct ids, sorted if they can be, and each row's index among them."""
-    refuse_masked(client_ids, "client_ids")
-    # A list stays one: NumPy would make text of mixed ids, and a matrix of tuples.
-    is_array = hasattr(client_ids, "__array__")
-    rows = np.asarray(client_ids) if is_array else list(map(plain_id, client_ids))
-    if isinstance(rows, np.ndarray) and rows.shape[1:] not in ((), (1,)):
-        raise ValueError(f"client_ids must hold one id a row, found shape {rows.shape}")
-    if isinstance(rows, np.ndarray) and rows.dtype.kind != "O":
-        distinct, owners = np.unique(rows.ravel(), return_inverse=True)
-        ids = list(map(plain_id, distinct))
-    else:
-        rows = list(map(plain_id, rows.ravel())) if isinstance(rows, np.ndarray) else rows
-        ids = list(dict.fromkeys(rows))
-        if len(set(map(type, ids))) == 1 and isinstance(ids[0], (int, float, str, bytes)):
-            ids.sort()
-        indices = {client: index for index, client in enumerate(ids)}
-        owners = np.array([indices[client] for client in rows], np.int64)
-    # Through `str`, since the NA of pandas is neither equal nor unequal to itself.
-    missing = [
-        i for i, client in enumerate(ids) if client is None or str(client == client) != "True"
-    ]
-    if missing:
-        row = np.argmax(np.isin(owners, missing))
-        raise ValueError(f"client_ids has missing values (None or NaN), first in row {row}")
-    return ids, owners

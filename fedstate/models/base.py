@@ -120,6 +120,7 @@ class Model(abc.ABC):
         float_dtype: What floats in its data become.
         updated: Indexes of the non-trainable weights that training changes.
         label_rules: For each array of labels, which values the loss takes, if that is known.
+        unused_optimizer: Names one that the user's model came with.
     """
 
     ops: CompiledBackend
@@ -128,6 +129,7 @@ class Model(abc.ABC):
     float_dtype: np.dtype
     updated: tuple[int, ...] = ()
     label_rules: tuple[LabelRule | None, ...] = ()
+    unused_optimizer: str | None = None
 
     def __init__(self, framework: str, weights: ModelWeights) -> None:
         self.ops = cast(CompiledBackend, backends.named(framework))

@@ -66,7 +66,9 @@ class Intake:
         )
         rows = _Rows(staged.take(slice(ends[-1])), locate, data)
         self._check_labels(rows)
-        probes = [*self._token_probes(rows), *self._non_finite_probes(rows)]
+        probes = list(self._token_probes(rows))
+        # Without labels there is no loss to spoil, and a prediction of NaN shows itself.
+        probes += self._non_finite_probes(rows) if nests.leaves_of(staged.y) else ()
 
         def verify() -> None:
             for probe in probes:

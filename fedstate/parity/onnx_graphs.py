@@ -17,6 +17,7 @@ from fedstate.models.keras.packages import inputs_for
 from fedstate.models.keras.patching import replaced
 from fedstate.models.keras.private_copy import PrivateCopy
 from fedstate.parity.elsewhere import call_on, summary
+from fedstate.parity.onnx_lookups import Lookups
 from fedstate.settings import import_extra
 from fedstate.state import nests
 from fedstate.state.keras_internals import KerasModel, is_keras_3, layers_of, without_cudnn
@@ -102,7 +103,8 @@ def _converted(model: KerasModel, sample_inputs: UserData) -> Graph:
         tf.config.run_functions_eagerly(True)
         # tf2onnx cannot convert the kernel that Keras picks where it sees a GPU.
         model = PrivateCopy(model).model
-        stack.enter_context(replaced(without_cudnn(layers_of(model))))
+        lookups = Lookups(layers_of(model))
+        stack.enter_context(replaced([*without_cudnn(layers_of(model)), *lookups.changes]))
         path = str(pathlib.Path(folder, "model.onnx"))
         try:
             if is_keras_3(model):
@@ -112,7 +114,8 @@ def _converted(model: KerasModel, sample_inputs: UserData) -> Graph:
                 tf2onnx.convert.from_function(function, [signature], _OPSET, output_path=path)
         except Exception as error:
             raise ExportError(f"the exporter cannot convert the model: {summary(error)}") from error
-        return Graph(pathlib.Path(path).read_bytes(), structure.unflatten(arrays), open_axes)
+        content = lookups.filled(pathlib.Path(path).read_bytes())
+        return Graph(content, structure.unflatten(arrays), open_axes)
 
 
 def _dtype(array: np.ndarray) -> str | np.dtype:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from fedstate.server.report import Measurement
 from fedstate.settings import import_extra
+from fedstate.state.containers import ServerState
 
 if TYPE_CHECKING:
     import pandas
@@ -19,7 +20,12 @@ class History(list[dict[str, Measurement]]):
 
     A row has `round`, the training metrics, the aggregator's measurements, the number `dropped`,
     the reason it was `skipped` or None, and after an evaluation its metrics as `val_...`.
+
+    Attributes:
+        best: After `run(monitor=)`, the state of the best round.
     """
+
+    best: ServerState | None = None
 
     def __getitem__(self, key: Measurement) -> Measurement:
         if not isinstance(key, str):
@@ -39,31 +45,51 @@ class History(list[dict[str, Measurement]]):
         return import_extra("pandas", "plot").DataFrame(list(self))
 
     def plot(self, names: str | Sequence[str] | None = None) -> Figure:
-        """Draws a panel for each name, by default for all numbers; returns the matplotlib figure.
+        """As `fs.plot` of this one alone."""
+        return plot({"": self}, names)
 
-        A metric of training shares its panel with that of evaluation.
-        """
-        curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
-        for column in self.columns():
-            points = [
-                (r["round"], r[column]) for r in self if isinstance(r.get(column), numbers.Real)
-            ]
-            if column != "round" and points and (column != "dropped" or any(self[column])):
-                curves.setdefault(column.removeprefix("val_"), {})[column] = points
-        wanted = list(curves) if names is None else [names] if isinstance(names, str) else names
-        panels = [name.removeprefix("val_") for name in wanted]
-        if not panels or not set(panels) <= set(curves):
-            raise ValueError(f"cannot plot {list(wanted)}: the history has {list(curves)}")
-        pyplot = import_extra("matplotlib.pyplot", "plot")
-        figure, axes = pyplot.subplots(
-            1, len(panels), figsize=(4 * len(panels), 3.2), squeeze=False, layout="constrained"
-        )
-        for axis, panel in zip(axes[0], panels, strict=True):
-            for column, points in curves[panel].items():
-                axis.plot(
-                    *zip(*points, strict=True), ".-" if len(points) < 30 else "-", label=column
-                )
-            axis.set(xlabel="round", title=panel)
-            axis.xaxis.get_major_locator().set_params(integer=True)
-            axis.legend()
-        return figure
+
+def plot(
+    histories: Mapping[str, History] | Sequence[History], names: str | Sequence[str] | None = None
+) -> Figure:
+    """Draws several runs together, as `{label: history}`, and returns the matplotlib figure.
+
+    Each name gets a panel; by default all numbers do. A metric of training is dashed, and shares
+    its panel and its colour with that of evaluation.
+    """
+    if isinstance(histories, History):
+        return histories.plot(names)
+    runs = histories if isinstance(histories, Mapping) else dict(enumerate(histories, 1))
+    curves: dict[str, list[_Curve]] = {}
+    for number, (label, history) in enumerate(runs.items()):
+        for column in history.columns():
+            rows = [row for row in history if isinstance(row.get(column), numbers.Real)]
+            if column != "round" and rows and (column != "dropped" or any(history[column])):
+                points = [(row["round"], row[column]) for row in rows]
+                curve = _Curve(f"{label} {column}".strip(), f"C{number}", column, points)
+                curves.setdefault(column.removeprefix("val_"), []).append(curve)
+    usual = [name for name in curves if not name.startswith("bytes_")]
+    wanted = usual if names is None else [names] if isinstance(names, str) else names
+    panels = list(dict.fromkeys(name.removeprefix("val_") for name in wanted))
+    if not panels or not set(panels) <= set(curves):
+        raise ValueError(f"cannot plot {list(wanted)}: the history has {list(curves)}")
+    figure, axes = import_extra("matplotlib.pyplot", "plot").subplots(
+        1, len(panels), figsize=(4 * len(panels), 3.2), squeeze=False, layout="constrained"
+    )
+    for axis, panel in zip(axes[0], panels, strict=True):
+        has_both = len({curve.column for curve in curves[panel]}) > 1
+        for label, colour, column, points in curves[panel]:
+            style = "." * (len(points) < 30) + ("--" if has_both and column == panel else "-")
+            axis.plot(*zip(*points, strict=True), style, color=colour, label=label)
+        axis.set(xlabel="round", title=panel)
+        axis.xaxis.get_major_locator().set_params(integer=True)
+        for text in axis.legend(axis.lines, [x.label for x in curves[panel]]).get_texts():
+            text.set_parse_math(False)
+    return figure
+
+
+class _Curve(NamedTuple):
+    label: str
+    colour: str
+    column: str
+    points: list[tuple[int, float]]

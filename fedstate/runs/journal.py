@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import NamedTuple
 
 from absl import logging
 
 from fedstate.backends import Array, Nest
+from fedstate.checkpoint import files
+from fedstate.checkpoint.container import CorruptCheckpointError
 from fedstate.checkpoint.folder import Folder
 from fedstate.checkpoint.history_files import HistoryFiles
 from fedstate.data.federated import FederatedData
@@ -16,6 +20,7 @@ from fedstate.privacy import accounting
 from fedstate.runs import rows
 from fedstate.runs.history import History
 from fedstate.runs.identity import Identity
+from fedstate.runs.monitoring import Monitor
 from fedstate.runs.rows import Entry
 from fedstate.server.report import Report
 from fedstate.state.containers import ServerState
@@ -36,12 +41,21 @@ class Storage(NamedTuple):
     writes: bool = True
 
 
+class _Best(NamedTuple):
+    """A state, the number of rows that lead to it, and the monitor's cost of the last."""
+
+    state: ServerState
+    rounds: int
+    cost: float
+
+
 class _Progress(NamedTuple):
     """The state, the number of rows that lead to it, and whether any of their rounds trained."""
 
     state: ServerState
     rounds: int
     has_trained: bool
+    best: _Best | None = None
 
 
 class Journal:
@@ -52,6 +66,7 @@ class Journal:
         storage: The checkpoints, if there are to be any.
         private: The run's private rule, if it has one.
         data: The clients whose ids the history may hold.
+        monitor: What makes a round the best, whose state is then kept too.
     """
 
     def __init__(
@@ -60,7 +75,9 @@ class Journal:
         storage: Storage | None,
         private: PrivateRule | None,
         data: FederatedData | None = None,
+        monitor: Monitor | None = None,
     ) -> None:
+        self._monitor = monitor
         self._storage, self._private, self._data = storage, private, data
         # A row is None if the file that held it is lost.
         self._rows: list[rows.Row | None] = []
@@ -78,7 +95,19 @@ class Journal:
 
     @property
     def history(self) -> History:
-        return History(filter(None, self._rows[: self._last.rounds]))
+        last = self._last
+        history = History(filter(None, self._rows[: last.rounds]))
+        history.best = last.best and last.best.state
+        return history
+
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the monitor's patience has run out."""
+        _, rounds, _, best = self._last
+        if not (self._monitor and rounds and (row := self._rows[rounds - 1])):
+            return False
+        since = int(best.state.round_num) if best else row["round"] - rounds
+        return self._monitor.is_exhausted(row, since)
 
     def resume(
         self, check: Callable[[ServerState], ServerState], sampling: accounting.Sampling
@@ -116,7 +145,9 @@ class Journal:
         self._lines = self._files.read(notes)
         self._rows = [rows.decoded(line, self._data) if line else None for line in self._lines]
         has_trained = not self._rows or not all(row and row["skipped"] for row in self._rows)
-        self._last = _Progress(state, len(self._rows), has_trained)
+        folder.pinned = notes.get("best")
+        best = self._saved_best(folder, saved, check)
+        self._last = _Progress(state, len(self._rows), has_trained, best)
         self._saved_round = found.round_num
         last = self._rows[-1] if self._rows else None
         return (saved, last) if last else None
@@ -131,21 +162,52 @@ class Journal:
             self._lines[index:] = [
                 line if is_all_public else rows.encoded(entry.public, self._data)
             ]
-        self._last = _Progress(state, index + 1, self._last.has_trained or not entry.row["skipped"])
+        best, has_trained = self._last.best, self._last.has_trained or not entry.row["skipped"]
+        if self._monitor and (cost := self._monitor.cost(entry.row)) < (best.cost if best else inf):
+            best = _Best(state, index + 1, cost)
+        self._last = _Progress(state, index + 1, has_trained, best)
+        if self._monitor:
+            self._monitor.refuse_unknown(entry.row)
 
     def save(self) -> None:
         """Makes the last finished round durable, unless it is."""
-        state, rounds, has_trained = self._last
+        state, rounds, has_trained, best = self._last
         round_num = int(state.round_num)
         if self._storage is None or not self._storage.writes or round_num <= self._saved_round:
             return
         # A run that has only skipped has nothing to keep, and leaves the folder to its next try.
         if rounds and not (has_trained or self._private):
             return
-        folder, identity, _ = self._storage
-        if not folder.finish_save(round_num):
-            folder.save(round_num, state, identity.notes() | self._files.notes(self._lines, rounds))
-        self._saved_round = round_num
+        if best:
+            self._storage.folder.pinned = int(best.state.round_num)
+            self._write(self._storage, best.state, best.rounds)
+        self._write(self._storage, state, rounds)
+
+    def _write(self, storage: Storage, state: ServerState, rounds: int) -> None:
+        (folder, identity, _), round_num = storage, int(state.round_num)
+        if round_num > self._saved_round and not folder.finish_save(round_num):
+            notes = identity.notes() | self._files.notes(self._lines, rounds)
+            folder.save(
+                round_num, state, notes | ({"best": folder.pinned} if folder.pinned else {})
+            )
+        self._saved_round = max(round_num, self._saved_round)
+
+    def _saved_best(
+        self, folder: Folder, newest: ServerState, check: Callable[[ServerState], ServerState]
+    ) -> _Best | None:
+        """The best of the rounds whose checkpoints are still there."""
+        if (monitor := self._monitor) is None:
+            return None
+        ranked = sorted((monitor.cost(x), x["round"], i) for i, x in enumerate(self._rows) if x)
+        kept, last = set(folder.rounds()), int(newest.round_num)
+        for cost, number, index in ranked:
+            if cost < inf and number in kept:
+                with contextlib.suppress(CorruptCheckpointError):
+                    state = newest if number == last else check(files.load(folder.path(number)))
+                    if number != ranked[0][1]:
+                        logging.warning("The best round, %d, has no checkpoint", ranked[0][1])
+                    return _Best(state, index + 1, cost)
+        return None
 
     def refuse_untrained(self, last: Report | None) -> None:
         """Raises if there were rounds, and every one was skipped. `last` is the last one's."""

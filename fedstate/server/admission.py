@@ -55,6 +55,7 @@ class Admission:
         self._accepted: set[ClientId] = set()
         self._dropped: dict[ClientId, str] = {}
         self._staleness: dict[ClientId, int] = {}
+        self._rows: dict[ClientId, float] = {}
 
     def admit(self, update: ClientUpdate) -> Arrival | None:
         """All steps in one, for a single thread. None if the update counts for nothing."""
@@ -104,6 +105,7 @@ class Admission:
     def accept(self, ticket: Ticket) -> None:
         self.ids[ticket.arrival.position] = ticket.client
         self._staleness[ticket.client] = ticket.staleness
+        self._rows[ticket.client] = ticket.arrival.weight
         if ticket.is_named:
             self._accepted.add(ticket.client)
 
@@ -117,7 +119,7 @@ class Admission:
             for client, reason in self._dropped.items()
         }
         state, report = self._transition.conclude(verdict, self.ids, dropped, sampling)
-        return state, attrs.evolve(report, staleness=self._staleness)
+        return state, attrs.evolve(report, staleness=self._staleness, rows=self._rows)
 
     def _staleness_of(self, update: ClientUpdate, client: ClientId) -> int:
         base = whole(f"base_round of client {client!r}", plain_id(update.base_round))

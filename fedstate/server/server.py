@@ -44,7 +44,7 @@ class Server:
         instance, aggregators.Aggregator, _AGGREGATOR_HINT, default=aggregators.mean()
     )
     optimizer: optimizers.Optimizer = checked(
-        instance, optimizers.Optimizer, "fs.optimizers.sgd(1.0)", default=optimizers.sgd(1.0)
+        optimizers.valid_optimizer, "fs.optimizers.sgd(1.0)", default=optimizers.sgd(1.0)
     )
     on_mismatch: Literal["raise", "drop"] = attrs.field(
         default="raise", validator=attrs.validators.in_(("raise", "drop"))

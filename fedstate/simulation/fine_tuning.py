@@ -57,7 +57,9 @@ class FineTuner:
         job = Job(schedule, len(self._clients), kept_bytes=self._packing.nbytes)
         plan = make_plan(wanted, model, job, rounds.device, rounds.cluster)
         self._placement = Placement(model, plan, rounds.device, rounds.cluster)
-        self._loader = ChunkLoader(self._placement, data, schedule, dtypes.FLOAT32)
+        self._loader = ChunkLoader(
+            self._placement, client.weighted(data, model), schedule, dtypes.FLOAT32
+        )
         self._schedule, self._memories = schedule, Memories(self._placement)
         self._compiled: dict[tuple[tuple[str, Packing], ...], Nest] = {}
 

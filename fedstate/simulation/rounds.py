@@ -30,7 +30,7 @@ from fedstate.simulation.cohorts.schedule import Schedule, bucket
 from fedstate.simulation.evaluation.scores import Scorer
 from fedstate.simulation.planning.memory import Job
 from fedstate.simulation.planning.placement import Placement
-from fedstate.simulation.planning.plan import Plan
+from fedstate.simulation.planning.plan import Plan, explained
 from fedstate.simulation.planning.rules import make_plan
 from fedstate.simulation.training.chunks import ChunkLoader, CohortChunks
 from fedstate.simulation.training.keeping import Keeping
@@ -90,7 +90,7 @@ class SimulatedRounds:
         ops, client, rule = model.ops, method.client, method.server.aggregator
         if rule.private_rule:
             _refuse_shared_statistics(model, roles)
-        self.data = data = _poisoned(data, method.attack)
+        self.data = data = client.weighted(_poisoned(data, method.attack), model)
         kind, schedule = ops.device_kind(where[0]), Schedule(data, client)
         self.steps, specs = Steps(model, roles, kind == "cpu"), only(roles.specs, roles.shared)
         optimizer = LocalOptimizer(client.optimizer, client.proximal)
@@ -118,7 +118,10 @@ class SimulatedRounds:
             sum(packing.nbytes for packing in local.packings.values()),
             sum(packing.nbytes for packing in self._exchange.sent.values()),
         )
-        plan = make_plan(wanted, model, job, *where)
+        unused = model.unused_optimizer
+        optimizer_in_use = f"clients use {client.optimizer!r}"
+        optimizer_in_use += f", not the model's compiled {unused}" if unused else ""
+        plan = explained(make_plan(wanted, model, job, *where), optimizer=optimizer_in_use)
         products = plan.convolutions == "products"
         model.adapt(Execution(kind, plan.compile == "xla", bool(plan.vectorize), products))
         placement = self.placement = Placement(model, plan, *where)
@@ -184,8 +187,14 @@ class SimulatedRounds:
             pooled, each = self.scorer(totals) if totals else ({}, [])
             by_id = {ids[positions[i]]: each[i] for i in np.argsort(positions)}
             up, down = (len(ids) * x for x in (self._uplink.bytes_up, self._uplink.bytes_down))
+            rows = dict(zip(ids, self.data.sizes[cohort.draw.clients].tolist(), strict=True))
             return attrs.evolve(
-                report, metrics=pooled, client_metrics=by_id, bytes_up=up, bytes_down=down
+                report,
+                metrics=pooled,
+                client_metrics=by_id,
+                bytes_up=up,
+                bytes_down=down,
+                rows=rows,
             )
 
         return state, reported

@@ -22,6 +22,7 @@ _UNNAMED = {
     "choice of personal weights": [],
     "attack": None,
     "compression": None,
+    "select": None,
 }
 
 
@@ -40,6 +41,7 @@ def identity_of(
         "algorithm": method.algorithm,
         "attack": method.attack,
         "compression": method.compression,
+        "select": sampler.select,
     }
     outline = model.outline() | identity.outline_of_server(server)
     outline |= {"seed": seed, "choice of personal weights": sorted(steps.roles.personal)}

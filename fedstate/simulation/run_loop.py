@@ -18,6 +18,7 @@ from fedstate.privacy import accounting
 from fedstate.runs import rows, watchers
 from fedstate.runs.helper import Helper
 from fedstate.runs.journal import Journal
+from fedstate.runs.monitoring import Monitor
 from fedstate.runs.rows import Entry, Row
 from fedstate.server.report import Measurement, Report
 from fedstate.settings import real
@@ -49,8 +50,27 @@ class RunLoop(NamedTuple):
     overlaps: bool
     is_private: bool
     evaluation_is_public: bool
+    # False if the next cohort may depend on what `on_round` does.
+    looks_ahead: bool
+    has_patience: bool
 
-    def continue_from(
+    def finish(
+        self, journal: Journal, resumed: tuple[ServerState, Row] | None, failed: Callable[[], None]
+    ) -> None:
+        """Runs and saves the rounds. After an exception it calls `failed`, and saves the last."""
+        helper = Helper()
+        try:
+            self._continue_from(journal, resumed, helper)
+            journal.save()
+        except BaseException:
+            helper.stop()
+            if self.is_private:
+                journal.save()
+            failed()
+            journal.save()
+            raise
+
+    def _continue_from(
         self, journal: Journal, resumed: tuple[ServerState, Row] | None, helper: Helper
     ) -> None:
         """`resumed` is what the journal found. After an exception, stop the helper again."""
@@ -94,9 +114,9 @@ class RunLoop(NamedTuple):
             coming = (self.prepare(number, reader) for number in range(first, self.rounds))
             following, queue = next(coming, None), Queue()
             ahead: collections.deque[object] = collections.deque(maxlen=2)
-            while following is not None:
+            while (cohort := following or next(coming, None)) and not self._is_exhausted(journal):
                 # The next cohort is read while this one trains.
-                cohort, following = following, next(coming, None)
+                following = next(coming, None) if self.looks_ahead else None
                 if following and state.client_states:
                     # The clients' states stay in memory while `ahead` has them.
                     ahead.append(reader.submit(read_ahead, state.client_states, following.ids))
@@ -115,6 +135,9 @@ class RunLoop(NamedTuple):
                     break
             helper.wait()
         journal.refuse_untrained(report)
+
+    def _is_exhausted(self, journal: Journal) -> bool:
+        return self.has_patience and bool(self._of_first_process(journal.is_exhausted))
 
     def _is_evaluated(self, round_num: int) -> bool:
         return round_num % self.eval_every == 0 or round_num == self.rounds
@@ -154,3 +177,16 @@ def budget_of(
         raise ValueError("max_epsilon needs delta, and both need a server with private_mean")
     delta = real("delta", delta, 0, 1, "()")
     return None if epsilon is None else (real("max_epsilon", epsilon), delta)
+
+
+def refuse_unfit_monitor(
+    monitor: Monitor, evaluates: bool, is_private: bool, is_public: bool
+) -> None:
+    is_of_evaluation = monitor.name.startswith("val_")
+    if is_of_evaluation and not evaluates:
+        raise ValueError(f"monitor={monitor.name!r} needs eval_data")
+    if is_private and not (is_of_evaluation and is_public):
+        raise ValueError(
+            "under private_mean, the choice of a round would reveal exact scores: monitor a "
+            "val_ column of data that holds nothing of the clients, with eval_is_public=True"
+        )

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from types import NoneType
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import attrs
 import numpy as np
@@ -27,22 +27,23 @@ from fedstate.models.base import Objective
 from fedstate.models.frameworks import UserModel, adapted, backend_for
 from fedstate.optimizers import Rate
 from fedstate.privacy.accounting import affordable_rounds
-from fedstate.runs.helper import Helper
 from fedstate.runs.history import History
 from fedstate.runs.journal import Journal, Storage
-from fedstate.server.report import ClientId, Measurement, Report
+from fedstate.runs.monitoring import Monitor
+from fedstate.server.report import ByClient, ClientId, Measurement, Report
 from fedstate.server.server import Server
 from fedstate.server.updates import plain_id
 from fedstate.settings import flag, instance, local_path, whole
 from fedstate.simulation.client import Client
-from fedstate.simulation.cohorts.sampling import ClientWeights, Sampler
+from fedstate.simulation.cohorts.sampling import ClientWeights, Sampler, Select
 from fedstate.simulation.evaluation.evaluator import Evaluator, as_federated
+from fedstate.simulation.evaluation.predictor import Predictor, as_inputs
 from fedstate.simulation.fine_tuning import FineTuner
 from fedstate.simulation.planning.devices import find_devices
 from fedstate.simulation.planning.plan import Plan
 from fedstate.simulation.rounds import Advanced, Method, SimulatedRounds
 from fedstate.simulation.run_identity import identity_of
-from fedstate.simulation.run_loop import RunLoop, budget_of
+from fedstate.simulation.run_loop import RunLoop, budget_of, refuse_unfit_monitor
 from fedstate.simulation.training.chunks import CohortChunks
 from fedstate.simulation.training.memories import weight_tables
 from fedstate.simulation.training.queue import Queue
@@ -73,6 +74,8 @@ class Simulation:
             with each client and never reach the server.
         clients_per_round: How many are sampled; by default all. Under `private_mean` it is the
             expected size of a secret Poisson sample, and must be that rule's `clients_per_round`.
+        select: `select(round_num, ids, rng)` gives each round's cohort. The plan is made for
+            `clients_per_round` or, without that, for the size of one more call for round 0.
         seed: With the round, it decides the cohort, the order of rows and dropout. Under
             `private_mean` a secret does.
         device: "cpu", "gpu", "tpu" or such as "gpu:1"; by default the best one. Several are a
@@ -100,6 +103,7 @@ class Simulation:
         algorithm: Algorithm = _FED_AVG,
         personal: Nest = None,
         clients_per_round: int | None = None,
+        select: Select | None = None,
         metrics: Nest = None,
         weighted_metrics: Nest = None,
         loss_weights: Nest = None,
@@ -123,7 +127,7 @@ class Simulation:
         self._wanted = instance("plan", plan, Plan, "fs.Plan(chunk_size=8)")
         self._seed = whole("seed", seed)
         self.interrupted: tuple[ServerState, History] | None = None
-        self._sampler = Sampler(data, server.aggregator, clients_per_round, client_weights)
+        self._sampler = Sampler(data, server.aggregator, clients_per_round, client_weights, select)
         # A backend of the caller's stands for its best device. Through one, the benchmarks see
         # the programs that are built for a GPU where there is none.
         ops, device = (
@@ -140,6 +144,7 @@ class Simulation:
         )
         self._placement = rounds.placement
         self._evaluator = Evaluator(rounds.placement, rounds.steps, rounds.memories)
+        self._predictor = Predictor(rounds.placement)
         self._tuner: FineTuner | None = None
         # A list, so that the copies that `varied` makes share it.
         self._first_weights: list[ModelWeights] = []
@@ -234,6 +239,9 @@ class Simulation:
         progress: bool | None = None,
         delta: float | None = None,
         max_epsilon: float | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        patience: int | None = None,
     ) -> tuple[ServerState, History]:
         """Runs until `state.round_num == rounds`, and returns that state and the history.
 
@@ -254,12 +262,18 @@ class Simulation:
             progress: Whether to show a progress bar; by default, on a terminal or in a notebook.
             delta: Under `private_mean`, gives the history a column `epsilon` for this delta.
             max_epsilon: Ends the run before the round that would take epsilon beyond this.
+            monitor: A column, such as "val_loss". `history.best` is the state of its best round.
+            mode: Whether its least or its greatest value is best; by default its name says.
+            patience: Ends the run once so many rounds have passed since the best.
 
         Raises:
             ValueError: Every round was skipped, or `checkpoint_dir` holds another run.
         """
         private = self.server.aggregator.private_rule
         budget = budget_of(private, max_epsilon, delta)
+        if watched := Monitor.of(monitor, mode, patience):
+            refuse_unfit_monitor(watched, eval_data is not None, bool(private), eval_is_public)
+        waits = on_round is not None or patience is not None
         evaluate, writes = None, self._placement.is_first_process
         if eval_data is not None:
             eval_data = as_federated(eval_data, self._data)
@@ -280,29 +294,21 @@ class Simulation:
             local_path("log_dir", log_dir) if writes and log_dir is not None else None,
             progress if writes else False,
             delta,
-            overlaps=on_round is None and self._gains_by_overlap(saves=checkpoint_dir is not None),
+            overlaps=not waits and self._gains_by_overlap(saves=checkpoint_dir is not None),
             is_private=private is not None,
             evaluation_is_public=flag("eval_is_public", eval_is_public) or private is None,
+            looks_ahead=not (on_round and self._sampler.select),
+            has_patience=patience is not None,
         )
-        state, self.interrupted, helper = self._on_device(state), None, Helper()
+        state, self.interrupted = self._on_device(state), None
         with contextlib.ExitStack() as stack:
             storage = None
             if checkpoint_dir is not None:
                 folder = Folder(local_path("checkpoint_dir", checkpoint_dir), keep_checkpoints)
-                storage = Storage(
-                    folder,
-                    identity_of(
-                        folder.directory,
-                        self._rounds.steps,
-                        self._method,
-                        self._data,
-                        self._sampler,
-                        self._seed,
-                    ),
-                    writes,
-                )
+                parts = self._rounds.steps, self._method, self._data, self._sampler, self._seed
+                storage = Storage(folder, identity_of(folder.directory, *parts), writes)
                 stack.callback(folder.close)
-            journal = Journal(state, storage, private, self._data)
+            journal = Journal(state, storage, private, self._data, watched)
             resumed = journal.resume(self._on_device, sampling := self._sampler.sampling)
             if storage:
                 stack.callback(storage.identity.end_run)
@@ -312,16 +318,11 @@ class Simulation:
                     journal.state, private, sampling, budget, run.rounds - done
                 )
                 run = run._replace(rounds=min(run.rounds, done + left))
-            try:
-                run.continue_from(journal, resumed, helper)
-                journal.save()
-            except BaseException:
-                helper.stop()
-                if private:
-                    journal.save()
+
+            def failed() -> None:
                 self.interrupted = journal.state, journal.history
-                journal.save()
-                raise
+
+            run.finish(journal, resumed, failed)
         return journal.state, journal.history
 
     def evaluate(
@@ -333,8 +334,9 @@ class Simulation:
 
         Args:
             state: Holds the weights.
-            data: `(x, y)`, `(x, y, sample_weight)`, a `tf.data.Dataset` or `FederatedData`.
-            per_client: Gives `{id: {name: value}}` for the clients that have rows.
+            data: `(x, y)`, `(x, y, sample_weight)`, a framework's data set or `FederatedData`.
+            per_client: Gives `{id: {name: value}}` for the clients that have rows. It has their
+                numbers as `rows`, and `to_dataframe()`.
             batch_size: Rows a step.
         """
         if per_client and not isinstance(data, FederatedData):
@@ -348,8 +350,25 @@ class Simulation:
         with self._placement.model.in_use():
             totals = self._evaluator.totals(self._named(state), tables, data, batch_size)
         pooled, each = self._rounds.scorer(totals)
-        ids = (data.client_ids[index] for index in np.flatnonzero(data.sizes))
-        return dict(zip(ids, each, strict=True)) if per_client else pooled
+        if not per_client:
+            return pooled
+        pairs = zip(data.client_ids, data.sizes.tolist(), strict=True)
+        rows: dict[ClientId, float] = {client: size for client, size in pairs if size}
+        by_client = ByClient(zip(rows, each, strict=True))
+        by_client.rows = rows
+        return by_client
+
+    def predict(self, state: ServerState, x: UserData, client: ClientId = None) -> Nest:
+        """The model's outputs in inference mode, in NumPy, as `keras.Model.predict` gives them.
+
+        Args:
+            state: Holds the weights.
+            x: Inputs like the data's. Of a DataFrame, the columns that were trained on are taken.
+            client: Whose weights to use, as `weights_for` gives them; by default the server's.
+        """
+        own = self._on_device(state).model if client is None else self.weights_for(state, client)
+        weights = self._roles.lists(self._roles.named(self._placement.place(nests.leaves_of(own))))
+        return self._predictor(weights, as_inputs(x, self._data))
 
     def weights_for(self, state: ServerState, client_id: ClientId) -> ModelWeights:
         """The server's weights, with those that this client has of its own, in NumPy.
@@ -392,7 +411,9 @@ class Simulation:
             weight_tables(states, self._roles),
             self._rounds.rate(client, number),
             self._sampler.round_seed(self._seed, number, self._placement.agree),
-            self._rounds.resident if data is self._rounds.data else None,
+            self._rounds.resident
+            if data is self._rounds.data and not client.class_weight
+            else None,
         )
         return with_client_states(
             state, states.with_tables({**states.tables, FINE_TUNED: table}, ids)

@@ -10,6 +10,7 @@ import attrs
 
 from fedstate.backends import Nest, without_autograph
 from fedstate.state import leaves, nests
+from fedstate.state.clients.states import FINE_TUNED, ClientStates
 from fedstate.state.containers import ModelWeights, ServerState, names_in, placed
 from fedstate.state.places import Places
 from fedstate.state.validation import Template
@@ -19,7 +20,7 @@ from fedstate.state.validation import Template
 def state_with_new_model_weights(
     server_state: Nest, trainable_weights: Nest, non_trainable_weights: Nest
 ) -> Nest:
-    """Returns the state with copies of the new weights; all else stays.
+    """Returns the state with copies of the new weights. All else stays, but `fine_tune`'s copies.
 
     Nothing is cast, broadcast or truncated. Mappings match by key, and a list may fill an
     `OrderedDict`. The lists of weights that know their places match by those; other lists match by
@@ -37,7 +38,10 @@ def state_with_new_model_weights(
         return server_state._replace(global_model_weights=model)
     state = _from_struct(server_state)
     model = _swapped(model_template(state), trainable_weights, non_trainable_weights)
-    return attrs.evolve(state, model=model)
+    clients = state.client_states
+    # Copies that were tuned from the old weights would hide the new ones.
+    clients = clients.without(FINE_TUNED) if isinstance(clients, ClientStates) else clients
+    return attrs.evolve(state, model=model, client_states=clients)
 
 
 def model_weights_of(state: Nest) -> ModelWeights:

@@ -125,3 +125,15 @@ def test_mnist_has_the_same_accuracy_in_onnx_runtime(tmp_path, data_file):
     accuracy = sim.evaluate(state, (x_test, mnist["y_test"]))["accuracy"]
     assert (logits.argmax(1) == mnist["y_test"]).mean() == pytest.approx(accuracy, abs=1e-6)
     assert accuracy > 0.94
+
+
+def test_a_string_lookup_is_exported(tmp_path):
+    import onnxruntime
+
+    layers, words = keras.layers, np.array([["b"], ["é"], ["unknown"]])
+    lookup = layers.StringLookup(vocabulary=["a", "b", "é"])
+    model = keras.Sequential([keras.Input((1,), dtype="string"), lookup, layers.Embedding(4, 2)])
+    state = fs.Server().initialize(fs.ModelWeights.from_model(model))
+    session = onnxruntime.InferenceSession(to_onnx(state, model, tmp_path, words))
+    (found,) = session.run(None, {session.get_inputs()[0].name: words.astype(object)})
+    assert found[:, 0].tolist() == state.model.trainable[0][[2, 3, 0]].tolist()

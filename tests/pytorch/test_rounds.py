@@ -239,6 +239,7 @@ def test_evaluation_is_in_inference_mode():
         "margin": margin(scores, y).mean().item(),
     }
     assert sim.evaluate(state, rows) == pytest.approx(expected, 1e-4)
+    assert_close(sim.predict(state, rows[0]), scores, 1e-4)
 
 
 def test_data_sets_and_loaders_are_clients():

@@ -44,6 +44,12 @@ class Keras2Adapter(KerasAdapter):
     ) -> Step:
         return self._step(trainable, non_trainable, totals, batch, training=False)
 
+    def predict(self, trainable: list[Array], non_trainable: list[Array], x: Nest) -> Nest:
+        _assign(self.template.leaves, [*trainable, *non_trainable])
+        changes = self._rewrites
+        with replaced(changes), following_weights(self.normalizers), keras_internals.autograph():
+            return self.network(x, training=False)
+
     def results(self, totals: list[Array]) -> dict[str, Array]:
         _assign(self.counters, totals)
         return self._current_results()

@@ -66,6 +66,10 @@ class Keras3Adapter(KerasAdapter):
     ) -> Step:
         return self._in_loop(lambda: self._step(trainable, non_trainable, totals, batch, False))
 
+    def predict(self, trainable: list[Array], non_trainable: list[Array], x: Nest) -> Nest:
+        batch = Batch(Examples(x, ()), None, np.zeros(2, np.int32))
+        return self._in_loop(lambda: self._call(trainable, non_trainable, batch, False)[0])
+
     def results(self, totals: list[Array]) -> dict[str, Array]:
         with keras.StatelessScope(list(zip(self.counters, totals, strict=True))):
             return self._current_results()
@@ -162,13 +166,22 @@ class Keras3Adapter(KerasAdapter):
             for output in nests.leaves_of(predictions):
                 mask = self._masked(present, output, keras_internals.mask_of(output))
                 keras_internals.set_mask(output, mask)
-        # Keras also tracks each output's loss. As constants, those variables tie us to no device.
-        unread = [v for metric in self._loss.metrics for v in metric.variables]
-        mapping = [*zip(self.counters, totals, strict=True), *((v, 0.0) for v in unread)]
+        # Keras's trackers of losses start from zero. As constants, they tie us to no device.
+        trackers = [v for metric in self._loss.metrics for v in metric.variables]
+        mapping = [*zip(self.counters, totals, strict=True), *((v, 0.0) for v in trackers)]
         with keras.StatelessScope(mapping) as scope:
             loss = self._loss_of(examples, predictions, extra)
             self._measure(examples, predictions, present)
-        return loss, [scope.get_current_value(v) for v in self.counters]
+        new = [scope.get_current_value(v) for v in self.counters]
+        # An output's tracker has a total and a count. Keras would count padding, or only batches.
+        for total in range(0, 2 * len(self._output_losses), 2):
+            rows = keras.ops.shape(nests.leaves_of(predictions)[0])[0]
+            rows = keras.ops.cast(
+                rows if present is None else self.ops.count(present), new[total].dtype
+            )
+            value = new[total] / new[total + 1]
+            new[total : total + 2] = totals[total] + value * rows, totals[total + 1] + rows
+        return loss, new
 
     def _call(
         self, trainable: list[Array], non_trainable: list[Array], batch: Batch, training: bool

@@ -15,9 +15,11 @@ from fedstate.fingerprints.details import Details
 from fedstate.models.base import Batch, Convolutions, Execution, Model, Objective
 from fedstate.models.keras import labels, run_identity, text, traits
 from fedstate.models.keras.embeddings import Embeddings
+from fedstate.models.keras.metrics import results_of
 from fedstate.models.keras.packages import float_dtype_of, keras_of
 from fedstate.models.keras.patching import replaced
 from fedstate.models.keras.private_copy import PrivateCopy
+from fedstate.optimizers import equivalent_of
 from fedstate.state import keras_internals, nests
 from fedstate.state.containers import ModelWeights, normalizers_of, variables_of
 from fedstate.state.keras_internals import KerasModel, Variable
@@ -52,6 +54,9 @@ class KerasAdapter(Model):
         sample = ops.as_arrays(narrowing.for_device(ops, self.float_dtype, sample))
         if not model.built:
             model(sample.x)
+        if (compiled := getattr(model, "optimizer", None)) is not None:
+            ours = equivalent_of(compiled)
+            self.unused_optimizer = type(compiled).__name__ + (f"; that is {ours}" if ours else "")
         own = variables_of(model)
         _refuse_unfit(model, own)
         self._own_variables = nests.leaves_of(own)
@@ -170,9 +175,9 @@ class KerasAdapter(Model):
         return self.ops.broadcast_to(self.ops.along_rows(present, array)[..., 0], shape)
 
     def _current_results(self) -> dict[str, Array]:
-        results: dict[str, Array] = {}
+        results = {tracker.name: tracker.result() for tracker in self._output_losses}
         for head in self._heads:
-            found = {} if head is None else head.get_metrics_result()
+            found = {} if head is None else results_of(self.ops, self.keras, head)
             results |= {
                 f"weighted_{name}" if name in results else name: value
                 for name, value in found.items()
@@ -204,18 +209,24 @@ class KerasAdapter(Model):
         # Even `metrics`, which ignore sample weights, need weights to ignore padding.
         self._heads = [head(weighted_metrics=_listed(one)) if one else None for one in groups]
 
+        def zeros_for(output: Array) -> Array:
+            # Behind a layer that splits text, lengths are unknown.
+            return ops.full([1 if n is None else n for n in output.shape], 0, ops.dtype(output))
+
         def on_zeros() -> None:
             # Only the labels' form matters here, and `Intake` has yet to check their values.
-            blank = nests.map_leaves(lambda y: ops.full(y.shape, 0, ops.dtype(y)), self._outputs)
+            blank = nests.map_leaves(zeros_for, self._outputs)
             labels = nests.map_leaves(ops.zeros_like, sample.y)
             self._loss_of(sample._replace(y=labels), blank)
             self._measure(sample._replace(y=labels), blank, None)
 
         self._build_by(on_zeros)
         heads = [one for one in self._heads if one is not None]
-        self._metrics = [metric for one in heads for metric in one.metrics]
+        # Keras tracks each output's loss, if there are several.
+        self._output_losses = [metric for metric in self._loss.metrics if metric.name != "loss"]
+        self._metrics = [*self._output_losses, *(metric for x in heads for metric in x.metrics)]
         self.counters = [variable for metric in self._metrics for variable in metric.variables]
-        for one in heads:
+        for one in (self._loss, *heads):
             one.reset_metrics()
 
 

@@ -18,6 +18,8 @@ from fedstate.settings import instance, whole
 from fedstate.simulation.cohorts.schedule import RoundSeed
 
 ClientWeights = Mapping[Nest, float] | Callable[..., float] | None
+# From the round, the ids of the clients that have rows, and a generator, to a cohort's ids.
+Select = Callable[[int, tuple[ClientId, ...], np.random.Generator], Iterable[ClientId]]
 
 
 class Draw(NamedTuple):
@@ -35,13 +37,30 @@ class Sampler:
         size: The clients of a round; under a private rule, their expected number.
         usual_most: A size that about one Poisson sample in forty exceeds; else `size`.
         sampling: How `sample` draws them, for the privacy ledger.
+        select: The user's function that draws them instead, or None.
     """
 
     def __init__(
-        self, data: FederatedData, rule: Aggregator, size: int | None, weights: ClientWeights
+        self,
+        data: FederatedData,
+        rule: Aggregator,
+        size: int | None,
+        weights: ClientWeights,
+        select: Select | None = None,
     ) -> None:
         self._data, self._private, self._weights = data, rule.private_rule, weights
-        self._active = np.flatnonzero(data.sizes)
+        self._active, self.select = np.flatnonzero(data.sizes), select
+        if weights is not None and not callable(weights):
+            instance("client_weights", weights, Mapping, "{id: weight} or lambda id, rows: 1")
+            self._weighed(self._active, Sampling())
+        if select is not None:
+            if self._private:
+                raise ValueError(
+                    "private_mean draws its own secret cohort, so it takes no select. For one of "
+                    "your own, use sim.next(state, clients, fixed_size=...)."
+                )
+            self._ids = tuple(data.client_ids[index] for index in self._active)
+            size = size or max(len(self.sample(RoundSeed(0, 0)).clients), rule.min_clients, 1)
         population = len(self._active)
         expected: float = population if size is None else whole("clients_per_round", size, 1)
         if self._private:
@@ -62,9 +81,6 @@ class Sampler:
         self.sampling = Sampling(expected / population if self._private else 1.0)
         spread = math.sqrt(expected * (1 - self.sampling.rate))
         self.usual_most = min(size + math.ceil(2 * spread), population)
-        if weights is not None and not callable(weights):
-            instance("client_weights", weights, Mapping, "{id: weight} or lambda id, rows: 1")
-            self._weighed(self._active, Sampling())
 
     def round_seed(
         self, seed: int, round_num: int, agree: Callable[[Sequence[np.ndarray]], list[np.ndarray]]
@@ -76,6 +92,9 @@ class Sampler:
 
     def sample(self, round_seed: RoundSeed) -> Draw:
         population, rng = len(self._active), round_seed.cohort_generator()
+        if self.select is not None:
+            cohort = self.select(round_seed.round_num, self._ids, rng)
+            return self.choose(instance("what select gives", cohort, Iterable, "ids[:10]"), False)
         # Under a private rule, the same as tossing a coin for each client.
         size = rng.binomial(population, self.sampling.rate) if self._private else self.size
         chosen = np.sort(self._active[rng.choice(population, size, False)])

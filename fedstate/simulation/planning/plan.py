@@ -31,6 +31,7 @@ class Plan:
         backend: The framework. It cannot be set: it follows the model.
         device: Where the clients train. It cannot be set here, but by `Simulation(device=)`.
         reasons: Why each field is what it is.
+        optimizer: What the clients train with, in words.
         forms: The shapes of chunk that are compiled, each for clients up to some size.
         reserved: The bytes of the device that a held cohort and the clients' states may yet take.
     """
@@ -58,6 +59,7 @@ class Plan:
     backend: str | None = attrs.field(default=None, init=False)
     device: str | None = attrs.field(default=None, init=False)
     reasons: dict[str, str] = attrs.field(factory=dict, eq=False, init=False)
+    optimizer: str = attrs.field(default="", eq=False, init=False)
     forms: tuple[Form, ...] = attrs.field(default=(), eq=False, init=False)
     reserved: int = attrs.field(default=0, eq=False, init=False)
 
@@ -66,7 +68,7 @@ class Plan:
         if not self.reasons:
             return f"Plan({', '.join(f'{name}={value!r}' for name, value in settings.items())})"
         rows = (f"  {name:<14}{settings[name]!s:<12}{why}" for name, why in self.reasons.items())
-        return "\n".join([f"Plan: {self.backend} on {self.device}", *rows])
+        return "\n".join([f"Plan: {self.backend} on {self.device}; {self.optimizer}", *rows])
 
 
 def explained(plan: Plan, **fields: object) -> Plan:

@@ -1,0 +1,1 @@
+"""The files in which federated data sets are published."""
