@@ -1,6 +1,7 @@
 """The README's and the manual's code runs, and so do the examples."""
 
 import importlib.util
+import inspect
 import pathlib
 import re
 import subprocess
@@ -9,6 +10,8 @@ import sys
 import numpy as np
 import pytest
 from support import FRAMEWORKS, HAS_TFF, needs_loopback_name, python
+
+import fedstate as fs
 
 ROOT = pathlib.Path(__file__).parents[1]
 NEEDS = {"tff.md": "tensorflow_federated", "flower.md": "flwr", "export.md": "tf2onnx"}
@@ -32,9 +35,19 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text("utf-8").lower())
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+def test_the_api_page_lists_every_public_name():
+    listed = set(re.findall(r"`(?:fs\.)?(\w+)`", (ROOT / "docs/api.md").read_text()))
+    modules = [x for x in map(vars(fs).get, fs.__all__) if inspect.ismodule(x)]
+    assert {name for module in (fs, *modules) for name in module.__all__} <= listed
 
 
 def accuracies(folder, name, *flags):
