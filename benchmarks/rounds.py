@@ -29,7 +29,7 @@ def run(workloads: Sequence[str], peers: Sequence[str], repeats: int) -> None:
 
 
 def _compare(pythons: dict[str, str], workloads: Sequence[str], repeats: int) -> None:
-    """The simulators take turns, and each keeps its best: a busy machine only slows. We go first."""
+    """The simulators take turns, and each keeps its best: a busy machine only slows."""
     rows = []
     for workload in workloads:
         names = [name for name in pythons if can_run(name, workload)]

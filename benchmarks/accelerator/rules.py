@@ -1,11 +1,12 @@
 """Times rules on 32 stacked ResNet-18 updates that lie on the device, and prints lines of JSON.
 
-python -m benchmarks.accelerator.rules fedstate|torch DEVICE small|full RULE ...
+python -m benchmarks.accelerator.rules fedstate|fedstate_torch|torch DEVICE small|full RULE ...
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Mapping
 
@@ -19,14 +20,13 @@ _UPDATES, _BYZANTINE = 32, 3
 Calls = tuple[str, Mapping[str, Callable[[], object]]]
 
 
-def _ours(device: str, stacked: list[np.ndarray]) -> Calls:
-    import keras
-
+def _ours(framework: str | None, device: str, stacked: list[np.ndarray]) -> Calls:
+    """By default on Keras's framework."""
     import fedstate as fs
     from benchmarks.aggregation import RULES
     from fedstate.backends.compiled import CompiledBackend
 
-    ops = fs.backends.named(keras.backend.backend())
+    ops = fs.backends.named(framework or importlib.import_module("keras").backend.backend())
     assert isinstance(ops, CompiledBackend)
     updates = fs.Stacked([ops.place(leaf, ops.devices(device)[0]) for leaf in stacked])
     # `aggregate` reads whether its result is finite, so it returns only when that is there.
@@ -59,7 +59,10 @@ def _torch(device: str, stacked: list[np.ndarray]) -> Calls:
 def main(library: str, device: str, size: str, *rules: str) -> None:
     rng, shapes = np.random.default_rng(0), resnet18_shapes()[: 3 if size == "small" else None]
     stacked = [rng.random((_UPDATES, *shape), np.float32) for shape in shapes]
-    used, calls = (_ours if library == "fedstate" else _torch)(device, stacked)
+    framework = library.partition("_")[2]
+    used, calls = (
+        _torch(device, stacked) if library == "torch" else _ours(framework, device, stacked)
+    )
     for rule in rules:
         first = seconds(calls[rule])
         print_result(device=used, first_s=first, ms=median_ms(calls[rule], budget=0.5))

@@ -22,6 +22,8 @@ _SECONDS, _STEP_SECONDS = 460, 150
 _HEADLINE = ("mlp", "cnn", "lstm")
 _PEERS = ("fedjax", "pfl")
 _RULES = ("mean", "median", "krum")
+# Ours on Keras and on PyTorch, each with the module of its checks.
+_CHECKS = {"fedstate": "checks", "fedstate_torch": "torch_checks"}
 _OUT_OF_TIME = "out of time"
 Result = dict[str, Any]
 
@@ -51,17 +53,21 @@ class _Steps:
 def run(device: str | None, workloads: Sequence[str] | None, peers: Sequence[str]) -> None:
     """Exits with an error if a check fails, or if fedstate fails in a timing."""
     started, steps = time.monotonic(), _Steps(device)
-    machine, *checks = steps.run("accelerator.checks", device or "best")
-    if "problem" in machine:
-        sys.exit("the checks could not start")
-    device, size = machine["device"], "small" if machine["device"] == "cpu" else "full"
-    print(f"{machine['description']}{'; small sizes, not figures' * (size == 'small')}\n")
-    columns = ("check", "error", "limit", "problem")
-    rows = [[*map(check.get, columns[:-1]), check.get("problem") or "passed"] for check in checks]
-    print_table(["Check", "Error", "Limit", "Result"], rows)
+    ours, checks = _installed(device), []
+    for library in ours:
+        machine, *found = steps.run(f"accelerator.{_CHECKS[library]}", device or "best")
+        if "problem" in machine:
+            sys.exit("the checks could not start")
+        device, size = machine["device"], "small" if machine["device"] == "cpu" else "full"
+        print(f"{machine['description']}{'; small sizes, not figures' * (size == 'small')}\n")
+        columns = ("check", "error", "limit")
+        rows = [[*map(check.get, columns), check.get("problem") or "passed"] for check in found]
+        print_table(["Check", "Error", "Limit", "Result"], rows)
+        checks += found
+    assert device
 
     names = list(workloads or (["mlp"] if size == "small" else WORKLOADS))
-    pythons = {"fedstate": sys.executable} | {
+    pythons = dict.fromkeys(ours, sys.executable) | {
         peer: python for peer in _PEERS if peer in peers and (python := _python_with(peer))
     }
     timed: dict[str, dict[str, Result]] = {}
@@ -75,7 +81,7 @@ def run(device: str | None, workloads: Sequence[str] | None, peers: Sequence[str
             }
 
     time_rounds([name for name in names if name in _HEADLINE])
-    rules = {"fedstate": steps.run("accelerator.rules", "fedstate", device, size, *_RULES)}
+    rules = {name: steps.run("accelerator.rules", name, device, size, *_RULES) for name in ours}
     if "pfl" in peers and (python := _python_with("pfl") or _python_with("torch")):
         rules["PyTorch"] = steps.run(
             "accelerator.rules", "torch", device, size, *_RULES, python=python
@@ -86,9 +92,17 @@ def run(device: str | None, workloads: Sequence[str] | None, peers: Sequence[str
     time_rounds([name for name in names if name not in _HEADLINE])
     _print_times(timed, device)
     print(f"This took {time.monotonic() - started:.0f} s.")
-    has_failed = any(turn["fedstate"].get("problem") == "failed" for turn in timed.values())
+    has_failed = any(x[name].get("problem") == "failed" for x in timed.values() for name in ours)
     if has_failed or any(check.get("problem") for check in checks):
         sys.exit("FAILED")
+
+
+def _installed(device: str | None) -> list[str]:
+    """Those of `_CHECKS` that can run here."""
+    has = importlib.util.find_spec
+    on_torch = has("torch") and device != "tpu" and not has("libtpu")
+    on_keras = has("jax") or has("tensorflow") or not on_torch
+    return [name for name, can_run in zip(_CHECKS, (on_keras, on_torch), strict=True) if can_run]
 
 
 def _python_with(package: str) -> str | None:
@@ -99,11 +113,19 @@ def _python_with(package: str) -> str | None:
 def _print_times(timed: dict[str, dict[str, Result]], device: str) -> None:
     rows = []
     for work, turn in timed.items():
-        ours = turn["fedstate"].get("ms")
+        # A peer that fell back to the CPU is shown, but gives us no lead.
+        rivals = [
+            x["ms"] for k, x in turn.items() if k not in _CHECKS and x.get("device") == device
+        ]
         for library, found in turn.items():
-            # A peer that fell back to the CPU is shown, but gives us no lead.
-            is_rival = library != "fedstate" and found.get("device") == device and ours
-            lead = found["ms"] / ours if is_rival else None
+            lead = (
+                min(rivals) / found["ms"]
+                if library in _CHECKS and rivals and "ms" in found
+                else None
+            )
             time_ = found.get("problem") or found["ms"]
             rows.append([work, library, found.get("device"), time_, lead, found.get("first_s")])
-    print_table(["Work", "Library", "Device", "Time, ms", "Our lead", "First call, s"], rows)
+    print_table(
+        ["Work", "Library", "Device", "Time, ms", "Lead over the fastest peer", "First call, s"],
+        rows,
+    )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -30,15 +32,15 @@ class Quantize(Codec):
         return self.bits
 
     def pack(self, vectors: Sequence[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
-        sizes = [len(vector) for vector in vectors]
+        sizes = tuple(map(len, vectors))
         steps, codes = np.empty(_blocks_in(sizes), FLOAT), np.zeros(_whole_words(sizes), np.uint8)
         # Drawing costs more than all else. Each tile reads the same draws from another place.
-        noise = rng.random(2 * min(max(sizes, default=0), TILE) + BLOCK, np.float32)
-        for leaf, own, values, blocks in _tiles(sizes):
-            tile = _as_blocks(NUMPY, NUMPY.cast(vectors[leaf][own], dtypes.FLOAT32))
-            start = rng.integers(len(noise) - tile.size + 1) if sizes[leaf] > TILE else 0
+        noise = rng.random(min(BLOCK * len(steps), 2 * TILE), np.float32)
+        for pieces, blocks in _tiles(sizes):
+            tile = _padded([vectors[x.leaf][x.of_leaf] for x in pieces], pieces)
+            start = rng.integers(len(noise) - tile.size + 1)
             found, steps[blocks] = self._rounded(NUMPY, tile, noise[start : start + tile.size])
-            codes[values] = found.reshape(-1)[: values.stop - values.start]
+            _unpad(found, pieces, codes)
         return [steps, _packed(codes, self.bits)]
 
     def received(self, ops: CompiledBackend, vectors: Sequence[Array], key: Array) -> list[Array]:
@@ -63,10 +65,9 @@ class Quantize(Codec):
     def unpack(setting: int, sizes: Sequence[int], payload: np.ndarray) -> np.ndarray:
         steps = payload[: 4 * _blocks_in(sizes)].view(FLOAT)
         codes, result = _unpacked(payload[steps.nbytes :], setting), np.empty(sum(sizes), FLOAT)
-        for _, _, values, blocks in _tiles(sizes):
-            tile = _as_blocks(NUMPY, codes[values].astype(np.float32))
-            found = _values(setting, tile, steps[blocks])
-            result[values] = found.reshape(-1)[: values.stop - values.start]
+        for pieces, blocks in _tiles(tuple(sizes)):
+            tile = _padded([codes[x.of_all] for x in pieces], pieces)
+            _unpad(_values(setting, tile, steps[blocks]), pieces, result)
         return result
 
     def _rounded(self, ops: Backend, blocks: Array, noise: Array) -> tuple[Array, Array]:
@@ -105,15 +106,47 @@ def _whole_words(sizes: Sequence[int]) -> int:
     return -(-sum(sizes) // 8) * 8
 
 
-def _tiles(sizes: Sequence[int]) -> Iterator[tuple[int, slice, slice, slice]]:
-    """Each tile's leaf, and its span of that leaf, of all values and of all blocks."""
+class _Piece(NamedTuple):
+    """A span of a leaf, of all values and of its tile, in which it begins a block."""
+
+    leaf: int
+    of_leaf: slice
+    of_all: slice
+    of_tile: slice
+
+
+@functools.lru_cache(maxsize=8)
+def _tiles(sizes: tuple[int, ...]) -> list[tuple[list[_Piece], slice]]:
+    """Each one's pieces and its span of all blocks. Small leaves share a tile."""
+    tiles: list[tuple[list[_Piece], slice]] = []
     value = block = 0
     for leaf, size in enumerate(sizes):
         for start in range(0, size, TILE):
             count = min(TILE, size - start)
-            ends = value + count, block + _blocks_in([count])
-            yield leaf, slice(start, start + count), slice(value, ends[0]), slice(block, ends[1])
-            value, block = ends
+            end = block + _blocks_in([count])
+            has_room = tiles and (end - tiles[-1][1].start) * BLOCK <= TILE
+            pieces, blocks = tiles.pop() if has_room else ([], slice(block, end))
+            starts = start, value, (block - blocks.start) * BLOCK
+            pieces.append(_Piece(leaf, *(slice(x, x + count) for x in starts)))
+            tiles.append((pieces, slice(blocks.start, end)))
+            value, block = value + count, end
+    return tiles
+
+
+def _padded(parts: Sequence[np.ndarray], pieces: Sequence[_Piece]) -> np.ndarray:
+    """A tile's blocks, in float32."""
+    if len(parts) == 1:
+        return _as_blocks(NUMPY, NUMPY.cast(parts[0], dtypes.FLOAT32))
+    flat = np.zeros(BLOCK * _blocks_in([pieces[-1].of_tile.stop]), np.float32)
+    for part, piece in zip(parts, pieces, strict=True):
+        flat[piece.of_tile] = part
+    return flat.reshape(-1, BLOCK)
+
+
+def _unpad(blocks: np.ndarray, pieces: Sequence[_Piece], everything: np.ndarray) -> None:
+    flat = blocks.reshape(-1)
+    for piece in pieces:
+        everything[piece.of_all] = flat[piece.of_tile]
 
 
 def _moves(bits: int) -> list[tuple[np.uint64, np.uint64]]:

@@ -32,7 +32,7 @@ class Examples(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(nests.leaves_of(self)[0])
+        return len(self.y if type(self.y) is np.ndarray else nests.leaves_of(self)[0])
 
     def take(self, rows: Array) -> Examples:
         taken: Examples = nests.map_leaves(lambda array: array[rows], self)
@@ -73,6 +73,8 @@ class Reader:
     def examples(self, source: UserData, rows: int | None = None) -> Examples:
         """From `(x, y)`, `(x, y, sample_weight)` or a framework's data set of those, uncopied."""
         owner = self._owner
+        if _is_plain_pair(source, rows):
+            return Examples(*source)
         if is_dataset(source):
             source = self._dataset(source)
         if isinstance(source, Mapping) and {"x", "y"} <= set(source) <= set(Examples._fields):
@@ -101,7 +103,7 @@ class Reader:
             return {key: self.arrays(part, (*place, key), rows) for key, part in value.items()}
         if isinstance(value, (list, tuple)) and value and _are_inputs(value, rows):
             return [self.arrays(part, (*place, index), rows) for index, part in enumerate(value)]
-        if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.ndim:
+        if _is_plain(value):
             return value
         try:
             array, names, labels = arrays.read(value, f"{name_of(place)} of {self._owner}")
@@ -173,8 +175,10 @@ def concatenate(parts: Sequence[Examples], owners: Sequence[str]) -> Examples:
     """All rows in order. A part without sample weights gets ones, if another has them."""
     weights = next((p.sample_weight for p in parts if p.sample_weight is not None), None)
     parts = [with_weights_like(part, weights) for part in parts]
-    for part, owner in zip(parts[1:], owners[1:], strict=True):
-        check_alike(part, parts[0], owner)
+    first = _form(parts[0])
+    for part, owner in zip(parts, owners, strict=True):
+        if _form(part) != first:
+            check_alike(part, parts[0], owner)
 
     def joined(*arrays: np.ndarray) -> np.ndarray:
         shape = sum(map(len, arrays)), *arrays[0].shape[1:]
@@ -210,20 +214,32 @@ def with_weights_like(examples: Examples, weights: Nest) -> Examples:
 
 
 def check_alike(examples: Examples, first: Examples, owner: str) -> None:
-    def form(nest: Examples) -> tuple[Nest, list[Nest]]:
-        found, structure = nests.flatten(nest)
-        return structure, [(array.shape[1:], dtypes.is_text(array.dtype)) for array in found]
-
     def describe(nest: Examples) -> Nest:
         return nests.map_leaves(lambda a: f"{a.dtype}{list(a.shape[1:])}", nest)._asdict()
 
-    if form(examples) != form(first):
+    if _form(examples) != _form(first):
         has_more = first.sample_weight is None and examples.sample_weight is not None
         raise ValueError(
             f"the rows of {owner} differ from the first client's: found {describe(examples)}, "
             f"expected {describe(first)}. "
             + ("Give every client sample weights." if has_more else "Pad sequences to one length.")
         )
+
+
+def _form(examples: Examples) -> tuple[Nest, list[Nest]]:
+    found, structure = nests.flatten(examples)
+    return structure, [(array.shape[1:], dtypes.is_text(array.dtype)) for array in found]
+
+
+def _is_plain(value: UserData) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.ndim > 0
+
+
+def _is_plain_pair(source: UserData, rows: int | None) -> bool:
+    """The usual client, of whom there may be millions."""
+    if type(source) is not tuple or len(source) != 2 or not all(map(_is_plain, source)):
+        return False
+    return len(source[0]) == len(source[1]) and rows in (None, len(source[0]))
 
 
 def _are_inputs(items: Sequence[UserData], rows: int | None) -> bool:

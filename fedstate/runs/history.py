@@ -20,12 +20,20 @@ class History(list[dict[str, Measurement]]):
 
     A row has `round`, the training metrics, the aggregator's measurements, the number `dropped`,
     the reason it was `skipped` or None, and after an evaluation its metrics as `val_...`.
-
-    Attributes:
-        best: After `run(monitor=)`, the state of the best round.
     """
 
-    best: ServerState | None = None
+    _best: ServerState | None = None
+
+    @property
+    def best(self) -> ServerState:
+        """After `run(monitor=)`, the state of the best round."""
+        if self._best is None:
+            raise AttributeError("there is no best round: it needs run(monitor=), and a finite value")
+        return self._best
+
+    @best.setter
+    def best(self, state: ServerState) -> None:
+        self._best = state
 
     def __getitem__(self, key: Measurement) -> Measurement:
         if not isinstance(key, str):

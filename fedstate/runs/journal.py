@@ -97,7 +97,8 @@ class Journal:
     def history(self) -> History:
         last = self._last
         history = History(filter(None, self._rows[: last.rounds]))
-        history.best = last.best and last.best.state
+        if last.best:
+            history.best = last.best.state
         return history
 
     @property

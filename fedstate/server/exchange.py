@@ -89,6 +89,17 @@ class Exchange:
         state: Parts = template.structure.unflatten(template.match(found, subject))
         return state
 
+    def refuse_forgotten_clients(self, memory: Parts, weights: Sequence[Array]) -> None:
+        """For a state without client states. A memory that sums theirs must not have moved."""
+        if not (self.kept and "sum" in self.algorithm.sends.values()):
+            return
+        first, found = map(nests.leaves_of, (self.first_state(weights), memory))
+        if not any(map(np.any, first)) and any(leaves.to_numpy(x).any() for x in found):
+            raise ValueError(
+                f"the state has the server's memory of {self.algorithm!r} but not the clients', "
+                "which would bias the model. Start both afresh with sim.initialize(state.model)."
+            )
+
     def channels(self, of_model: Sequence[Channel]) -> list[Channel]:
         """The model's, of which the first is the trainable one, and then the algorithm's."""
         trainable, *others = of_model

@@ -155,9 +155,10 @@ class SimulatedRounds:
         server, roles, ids = method.server, self.steps.roles, cohort.ids
         transition = Transition(state, server.aggregator, server.optimizer, roles.layout)
         tables, inputs = self._tables(state.client_states), transition.inputs
-        memory = self._exchange.resumed(
-            state.algorithm_state, inputs.channels[TRAINABLE].values or ()
-        )
+        shared_weights = inputs.channels[TRAINABLE].values or ()
+        memory = self._exchange.resumed(state.algorithm_state, shared_weights)
+        if not state.client_states:
+            self._exchange.refuse_forgotten_clients(memory, shared_weights)
         weights = roles.named(transition.template.arrays)
         others = only(weights, weights.keys() - {*roles.shared})
         shared = self._broadcast(method, cohort, transition.number, inputs, memory, others)

@@ -23,10 +23,11 @@ def test_its_checks_notice_a_wrong_result_and_an_array_on_the_host():
     code = """
         import numpy as np
         from benchmarks.accelerator import checks
+        from fedstate.state import nests
         device = checks.Device("cpu")
         place = device.place
-        device.place = lambda nest: place(checks.nests.map_leaves(lambda x: x * 1.01, nest))
-        print(round(checks._rule("mean", device), 3))
+        device.place = lambda nest: place(nests.map_leaves(lambda x: x * 1.01, nest))
+        print(round(checks.rule_error("mean", device), 3))
         try:
             device.require_there("it", [np.ones(2), *place([np.ones(2, "f4")])])
         except AssertionError as error:

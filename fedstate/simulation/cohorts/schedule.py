@@ -142,20 +142,23 @@ class Schedule:
         capacity: int,
     ) -> tuple[np.ndarray, Lanes]:
         """The order of rows and the lanes of a chunk whose clients begin at `first_rows`."""
-        lanes, visits = Lanes.empty(size), self._visits[clients]
+        lanes, sizes, visits = Lanes.empty(size), self.sizes[clients], self._visits[clients]
         order = np.zeros(capacity, np.int32)
         lanes.start[: len(clients)] = np.cumsum(visits) - visits
-        lanes.rows[: len(clients)] = self._data.sizes[clients]
+        lanes.rows[: len(clients)] = sizes
         lanes.steps[: len(clients)] = self.steps[clients]
         lanes.first_row[: len(clients)] = first_rows
-        for lane, client in enumerate(clients):
-            rng = round_seed.client_generator(client, self._data.client_ids[client])
-            lanes.seed[lane] = rng.integers(2**30, size=2)
-            rows, start = int(lanes.rows[lane]), lanes.start[lane]
-            for done in range(0, visits[lane], rows):
-                count = min(rows, visits[lane] - done)
+        words, ids, end = [], self._data.client_ids, 0
+        each = (x.tolist() for x in (clients, sizes, visits, first_rows))
+        for client, rows, total, first in zip(*each, strict=True):
+            rng = round_seed.client_generator(client, ids[client])
+            words.append(rng.bit_generator.random_raw())
+            for done in range(0, total, rows):
+                end += (count := min(rows, total - done))
                 epoch = rng.choice(rows, count, False) if self._client.shuffle else np.arange(count)
-                order[start + done : start + done + count] = first_rows[lane] + epoch
+                order[end - count : end] = first + epoch
+        # Each half of a word gives a number below 2**30.
+        lanes.seed[: len(clients)] = np.array(words, "<u8").view("<u4").reshape(-1, 2) >> 2
         return order, lanes
 
     def capacity(self, form: Form, clients: np.ndarray | None) -> int:
