@@ -15,7 +15,7 @@ from benchmarks.timing import ROOT, print_table, results_of
 ENVIRONMENTS = pathlib.Path(os.environ.get("FEDSTATE_PEERS", ROOT / ".peers"))
 PEERS = {
     "fedjax": ["-m", "pip", "install", "fedjax==0.0.17"],
-    "pfl": ["-m", "pip", "install", "torch==2.13.0", "pfl==0.6.0"],
+    "pfl": ["-m", "pip", "install", "torch", "pfl==0.6.0"],
     "tff": ["scripts/install_tff.py", "benchmarks"],
 }
 _ROBUST_PEERS = ["-m", "pip", "install", "byzfl==0.0.11", "byzpy==0.1.4", "qora-fl==0.4.0"]
@@ -89,7 +89,8 @@ def installed(peer: str) -> str:
     python = str(folder / "bin" / "python")
     if not python_of(peer):
         install = _ROBUST_PEERS if peer == "robust" else PEERS[peer]
-        for command in ([sys.executable, "-m", "venv", str(folder)], [python, *install]):
+        base = "python3.11" if peer in ("tff", "robust") else sys.executable  # They need it.
+        for command in ([base, "-m", "venv", str(folder)], [python, *install]):
             subprocess.run(command, cwd=ROOT, check=True, stdout=sys.stderr)
         (folder / "installed").touch()
     return python

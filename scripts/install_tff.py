@@ -14,7 +14,7 @@ HERE = pathlib.Path(__file__).resolve().parent
 
 def main(extras: list[str]) -> None:
     if sys.version_info >= (3, 12) or sys.platform != "linux":
-        sys.exit("TensorFlow Federated 0.87 needs Linux and Python 3.10 or 3.11.")
+        sys.exit("TensorFlow Federated 0.87 needs Linux and Python 3.11.")
     project = f".[{','.join(['tff', *extras])}]"
     override = ["--override", "scripts/tff-overrides.txt", "--reinstall-package", "fedstate"]
     for command in (["pip", "install", "uv"], ["uv", "pip", "install", *override, project]):

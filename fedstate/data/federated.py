@@ -136,8 +136,8 @@ class FederatedData:
                 # Left as it is, it would quietly end whichever loop reads the clients.
                 raise ValueError(f"load raised StopIteration for {owner}") from error
             except Exception as error:
-                # The error keeps its type, for those who catch it. Python 3.11 shows the note.
-                vars(error).setdefault("__notes__", []).append(f"Raised by load for {owner}.")
+                # The error keeps its type, for those who catch it.
+                error.add_note(f"Raised by load for {owner}.")
                 raise
             return Reader(owner, columns).examples(source, int(counts[index]))
 

@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator, Mapping
 
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FAST")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _WITHOUT_EFFECT = ("EXTENDED_ARG", "NOP")
 
@@ -86,9 +87,14 @@ def _parts_read(found: list[dis.Instruction], index: int) -> Iterator[str | tupl
         step, following = found[index : index + 2]
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             yield f".{step.argval}"
-        elif step.opname == "LOAD_CONST" and following.opname == "BINARY_SUBSCR":
+        elif step.opname in _CONSTANT_LOADS and _takes_item(following):
             yield (step.argval,)
             index += 1
         else:
             return
         index += 1
+
+
+def _takes_item(step: dis.Instruction) -> bool:
+    """From Python 3.14 on, that is one of the binary operators."""
+    return step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")

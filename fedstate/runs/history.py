@@ -28,7 +28,9 @@ class History(list[dict[str, Measurement]]):
     def best(self) -> ServerState:
         """After `run(monitor=)`, the state of the best round."""
         if self._best is None:
-            raise AttributeError("there is no best round: it needs run(monitor=), and a finite value")
+            raise AttributeError(
+                "there is no best round: it needs run(monitor=), and a finite value"
+            )
         return self._best
 
     @best.setter

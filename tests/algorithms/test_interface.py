@@ -1,5 +1,6 @@
 """Users' own algorithms, and the pairs that are refused."""
 
+import attrs
 import keras
 import numpy as np
 import pytest
@@ -163,3 +164,12 @@ def test_a_second_gradient_under_float16_is_scaled_as_the_first():
         sim = simulation(model, RAW, algorithm=algorithms.fed_sam(0.5))
         ends.append(sim.next(sim.initialize())[0].model)
     assert_close(*ends, 3e-3)
+
+
+@pytest.mark.parametrize("algorithm", [algorithms.scaffold(), algorithms.fed_dyn(0.1)])
+def test_the_servers_memory_without_the_clients_is_refused(algorithm):
+    sim = simulation(mlp(), RAW, algorithm=algorithm)
+    state, _ = sim.next(sim.initialize())
+    with pytest.raises(ValueError, match="memory of .* but not the clients'"):
+        sim.next(attrs.evolve(state, client_states={}))
+    assert not sim.next(sim.initialize(state.model))[1].skipped

@@ -18,7 +18,7 @@ from fedstate.backends.base import Array, Device, Nest, T
 from fedstate.backends.compiled import GraphBackend, Trace
 from fedstate.backends.tiles import Spec
 
-# It left `jax.experimental` in 0.8, which Python 3.10 cannot install.
+# It left `jax.experimental` in 0.8, and TFF needs an older one.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
 _CACHE_BYTES = 256 << 20
 
