@@ -110,7 +110,7 @@ def _refuse_unfit_columns(frame: UserData) -> None:
         if not isinstance(dtype, np.dtype):
             cells = frame.iloc[:, column] if is_frame else frame
             if (missing := np.flatnonzero(cells.isna())).size:
-                raise BadCellError(missing[0], place, _MISSING.format(cells.iloc[missing[0]]))
+                raise BadCellError(int(missing[0]), place, _MISSING.format(cells.iloc[missing[0]]))
 
 
 def _refuse_mixed(cells: np.ndarray) -> None:

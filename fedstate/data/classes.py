@@ -56,10 +56,10 @@ def weighted(rows: Examples, weights: dict[int, float], is_sparse: bool) -> Exam
         raise ValueError("class_weight is for a model with one output; give sample weights")
     if labels.ndim > 1 and (labels.shape[-1] == 1 or not is_sparse):
         labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(-1)
-    keys = np.array(sorted(weights))
+    keys, values = map(np.array, zip(*sorted(weights.items()), strict=True))
     labels = np.rint(labels) if labels.dtype.kind == "f" else labels
     places = np.minimum(np.searchsorted(keys, labels), len(keys) - 1)
-    new = np.where(keys[places] == labels, np.array([weights[k] for k in keys])[places], 1.0)
+    new = np.where(keys[places] == labels, values[places], 1.0)
     if old is not None:
         old = old[..., 0] if old.ndim > new.ndim and old.shape[-1] == 1 else old
         new = (new.T * old.T).T

@@ -340,6 +340,7 @@ class FederatedData:
 
     def with_columns_of(self, other: FederatedData, owner: str) -> FederatedData:
         """The same data, with the order of columns and the numbers of classes that `other` has."""
+        _ = self.sample  # Clients that are read when sampled have no columns until one is.
         own, numbers = self.columns, None
         moved = {p: names for p, names in other.columns.items() if own.get(p, names) != names}
         if self.classes and other.classes and self.classes != other.classes:

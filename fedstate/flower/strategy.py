@@ -126,6 +126,7 @@ class Strategy(FedAvg):
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        should_stop: Callable[[int, Result], bool] | None = None,
     ) -> Result:
         """As Flower's. After a resume, it runs the rounds that are left of `num_rounds`."""
         self.initialize(initial_arrays)
@@ -147,16 +148,23 @@ class Strategy(FedAvg):
                 metrics = evaluate_fn(done + number, arrays) if evaluate_fn else None
                 return self._logged(number, "evaluate_metrics_serverapp", metrics)
 
-            configs = train_config, evaluate_config, evaluate_fn and evaluate
-            result = super().start(grid, self._arrays, num_rounds - done, timeout, *configs)
+            def whole(result: Result) -> Result:
+                """With the earlier rounds, and the true numbers of Flower's."""
+                metrics = {
+                    name: getattr(earlier, name) | {done + number: x for number, x in own.items()}
+                    for name, own in vars(result).items()
+                    if "metrics" in name
+                }
+                return Result(ArrayRecord(dict(self._arrays)), **metrics)
+
+            def stops(number: int, result: Result) -> bool:
+                return should_stop is not None and should_stop(done + number, whole(result))
+
+            options = train_config, evaluate_config, evaluate_fn and evaluate, stops
+            result = super().start(grid, self._arrays, num_rounds - done, timeout, *options)
         if self.fraction_train:
             journal.refuse_untrained(self.report)
-        for name, metrics in vars(result).items():
-            if "metrics" in name:
-                own = {done + number: m for number, m in metrics.items()}
-                setattr(result, name, getattr(earlier, name) | own)
-        result.arrays = ArrayRecord(dict(self._arrays))
-        return result
+        return whole(result)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -92,7 +92,7 @@ def test_krum_breaks_ties_the_same_way_in_any_order():
 )
 @pytest.mark.parametrize("dtype", ["f4", "i8"])
 def test_non_trainables_get_the_median(engine, rule, dtype):
-    state, _ = one_round(rule, [engine(1)] * 3, [engine(x, dtype) for x in (10**18, 4, 5)])
+    state, _ = one_round(rule, [*map(engine, [1] * 3)], [engine(x, dtype) for x in (10**18, 4, 5)])
     assert_identical(state.model.non_trainable, np.array(5, dtype))
 
 

@@ -170,6 +170,6 @@ def test_a_second_gradient_under_float16_is_scaled_as_the_first():
 def test_the_servers_memory_without_the_clients_is_refused(algorithm):
     sim = simulation(mlp(), RAW, algorithm=algorithm)
     state, _ = sim.next(sim.initialize())
-    with pytest.raises(ValueError, match="memory of .* but not the clients'"):
+    with pytest.raises(ValueError, match=r"memory of .* but not the clients'"):
         sim.next(attrs.evolve(state, client_states={}))
     assert not sim.next(sim.initialize(state.model))[1].skipped

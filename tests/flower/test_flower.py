@@ -47,7 +47,7 @@ class InProcess(Grid):
     """Carries real messages to a real `ClientApp` on each node. `spoil` edits a node's reply."""
 
     run = None
-    create_message = push_messages = pull_messages = set_run = get_nodes = None
+    create_message = send_and_receive = set_run = get_nodes = None
 
     def __init__(self, nodes=3, spoil=lambda node, content: None, judge=lambda node, metrics: None):
         self.nodes, self.rounds, self.client = range(11, 11 + nodes), [], ClientApp()
@@ -61,7 +61,7 @@ class InProcess(Grid):
                 key: np.asfortranarray(x + rank).reshape(x.shape)
                 for key, x in reversed(old.items())
             }
-            new["bn.running_var"] = np.full(2, 0.04, "f4")
+            new |= {key: np.full(2, 0.04, "f4") for key in {"bn.running_var", "w"} & set(new)}
             metrics = app.MetricRecord({"num-examples": rank, "loss": float(rank)})
             content = app.RecordDict({"arrays": record(new), "metrics": metrics})
             return app.Message(spoil(context.node_id, content) or content, reply_to=message)
@@ -75,8 +75,14 @@ class InProcess(Grid):
     def get_node_ids(self):
         return list(self.nodes)
 
-    def send_and_receive(self, messages, *, timeout=None):
-        for message in sorted(messages, key=lambda m: m.metadata.dst_node_id):
+    def push_messages(self, messages):
+        self.sent = sorted(messages, key=lambda m: m.metadata.dst_node_id)
+        for message in self.sent:
+            vars(message.metadata)["_message_id"] = str(message.metadata.dst_node_id)
+        return [message.metadata.message_id for message in self.sent]
+
+    def pull_messages(self, message_ids):
+        for message in self.sent:
             node = message.metadata.dst_node_id
             yield self.client(message, app.Context(1, node, {}, app.RecordDict(), {}))
 
@@ -211,7 +217,7 @@ def test_records_are_read_in_place_and_written_as_flower_writes_them():
     ],
 )
 def test_the_documented_optimizers_take_flowers_steps(theirs, ours):
-    arrays = {"bn.running_var": np.array([1, -2], "f4")}
+    arrays = {"w": np.array([1, -2], "f4")}
     strategies = Strategy(fs.Server(optimizer=ours), ()), theirs()
     assert_close(*(arrays_of(start(each, 5, arrays=arrays).arrays) for each in strategies), 1e-4)
 
@@ -316,6 +322,18 @@ def test_each_metric_is_over_the_clients_that_report_it():
 
     result = start(Strategy(evaluate_metrics_aggr_fn=worst), grid=InProcess(5, judge=judge))
     assert dict(result.evaluate_metrics_clientapp[1]) == {"worst": 5}
+
+
+def test_should_stop_sees_the_whole_run(tmp_path):
+    start(make(checkpoint_dir=tmp_path), 2)
+    strategy, seen = make(checkpoint_dir=tmp_path), {}
+
+    def should_stop(number, result):
+        seen[number] = list(result.train_metrics_clientapp)
+        return number == 4
+
+    start(strategy, 9, should_stop=should_stop)
+    assert seen == {3: [1, 2, 3], 4: [1, 2, 3, 4]} and strategy.state.round_num == 4
 
 
 def test_the_result_spans_a_resume(tmp_path):

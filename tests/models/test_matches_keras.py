@@ -39,6 +39,8 @@ def check(model, raw, loss=LOGITS, plans=(fs.Plan(),), client=IN_ORDER, fit=None
         assert_close(state.model, expected, 1e-4)
         assert list(report.client_metrics) == list(raw)
         for client_id, found in report.client_metrics.items():
+            # On TensorFlow, Keras averages each output's loss over batches, and not over rows.
+            found = {k: value for k, value in found.items() if not k.endswith("_loss")}
             assert found == pytest.approx({k: logs[client_id][k] for k in found}, abs=1e-4)
     assert_identical(model.get_weights(), before)
     return sim, report
@@ -84,7 +86,10 @@ def test_dict_inputs_and_several_outputs():
         loss_weights={"a": 1.0, "b": 0.3},
         metrics={"a": ["accuracy"], "b": ["mae"]},
     )
-    assert len(report.metrics) == 3
+    found = report.metrics
+    assert len(found) == 5 and found["loss"] == pytest.approx(
+        found["a_loss"] + 0.3 * found["b_loss"]
+    )
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
@@ -195,7 +200,9 @@ def test_evaluation_pooled_and_by_client():
     model.compile("sgd", "binary_crossentropy", **options)
 
     def expected(x, y):
-        return pytest.approx(model.evaluate(x, y, verbose=0, return_dict=True), abs=1e-5)
+        scores = model.evaluate(x, y, verbose=0, return_dict=True)
+        scores |= {} if np.ptp(y) else {"auc": np.nan}
+        return pytest.approx(scores, abs=1e-5, nan_ok=True)
 
     assert pooled == expected(*map(np.concatenate, zip(*raw.values(), strict=True)))
     assert len(each) == 73 and "c1" not in each

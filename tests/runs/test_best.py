@@ -35,7 +35,7 @@ def test_the_best_round_survives_resumes_and_pruning(sim, tmp_path, stop, every)
         history = sim.run(sim.initialize(), rounds, patience=6, **WATCHING, **options)[1]
     assert history == expected and len(history) == 10
     assert_identical(history.best, expected.best)
-    with pytest.raises(AttributeError, match="needs run.monitor"):
+    with pytest.raises(AttributeError, match="no best round"):
         _ = sim.run(sim.initialize(), 12, **options)[1].best
     assert fs.checkpoint.Manager(tmp_path).rounds() == [4, 12]
 

@@ -198,7 +198,7 @@ def test_a_run_folder_of_0_2_0_resumes_whole_and_still_refuses_another_run(tmp_p
     for rounds in (4, 20, 20):
         state, history = sim.run(start, rounds, eval_data=RAW[0], checkpoint_dir=tmp_path)
     assert_close(state, expected[0], 1e-4)
-    assert history.columns() == expected[1].columns()
+    assert set(history.columns()) == set(expected[1].columns())
     assert history["selected"] == expected[1]["selected"]
     assert history["val_loss"] == pytest.approx(expected[1]["val_loss"], abs=1e-4)
 

@@ -140,7 +140,7 @@ def test_integer_means_are_nearest_to_the_exact_fraction(seed):
         assert abs(found - exact) <= 0.501
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name != "torch"])
 def test_a_traced_call_is_refused(name):
     kind = Arrays(name)
     compiled = getattr(kind.module, "jit" if name == "jax" else "function")

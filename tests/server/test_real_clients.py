@@ -10,6 +10,7 @@ from support import assert_close, assert_identical, peak_bytes, update
 
 import fedstate as fs
 from fedstate import aggregators as a
+from fedstate.state.leaves import to_numpy
 
 from_delta = fs.ClientUpdate.from_delta
 RULES = [a.mean(), a.median(), a.clipped(a.mean(), 3.0), a.krum(2, 5), a.centered_clipping(2.0)]
@@ -207,7 +208,7 @@ def test_small_steps_add_up_in_half_precision_until_a_swap(dtype, engine):
     pull = from_delta([engine([0.5], "f4"), engine([0.5], "f4")], 1)
     for _ in range(100):
         state, _ = server.next(state, [pull, from_delta([engine([0.5], dtype), engine([0.5])], 1)])
-    half, full = (np.asarray(x)[0] for x in state.model.trainable)
+    half, full = (to_numpy(x)[0] for x in state.model.trainable)
     assert (
         half.dtype == dtype and half == dtype(full) and full > 1 + 99 * server.optimizer.rate_at(0)
     )

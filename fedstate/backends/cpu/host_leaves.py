@@ -75,7 +75,7 @@ def end_to_end(parts: Sequence[np.ndarray], tile: Tile) -> np.ndarray:
     if tile.width <= SMALL_LEAF * len(tile.pieces) and len(kinds := set(map(_DTYPE, parts))) == 1:
         # Eight times as fast, but only for contiguous arrays of NumPy's own dtypes.
         try:
-            return np.frombuffer(bytearray().join(parts), kinds.pop())  # type: ignore[arg-type]
+            return np.frombuffer(bytearray().join(parts), kinds.pop())
         except TypeError:
             pass
     return np.concatenate(parts, axis=None)

@@ -116,7 +116,7 @@ class TorchBackend(CompiledBackend):
         return lambda *arguments: (plain if _MODES.is_uncompiled else traced)(*arguments)
 
     def normal(self, key: Array, shape: Sequence[int], dtype: np.dtype) -> Array:
-        words = self.to_numpy(key)
+        words = self.to_numpy(torch.as_tensor(key))
         if self.device.type == "cpu":  # There PyTorch's generator reads only 32 bits of a seed.
             return self.cast(NUMPY.normal(words, shape, dtype), dtype)
         generator = torch.Generator(self.device).manual_seed(int(words[:2].view(np.uint64)[0]))
