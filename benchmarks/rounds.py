@@ -89,7 +89,7 @@ def installed(peer: str) -> str:
     python = str(folder / "bin" / "python")
     if not python_of(peer):
         install = _ROBUST_PEERS if peer == "robust" else PEERS[peer]
-        base = "python3.11" if peer in ("tff", "robust") else sys.executable  # They need it.
+        base = sys.executable if peer == "fedjax" else "python3.11"  # The others need it.
         for command in ([base, "-m", "venv", str(folder)], [python, *install]):
             subprocess.run(command, cwd=ROOT, check=True, stdout=sys.stderr)
         (folder / "installed").touch()

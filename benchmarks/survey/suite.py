@@ -66,10 +66,13 @@ def _of_rule(name: str, shapes: Sequence[tuple[int, ...]]) -> Survey:
     """The call that `fs.aggregate` makes for 32 stacked updates on an accelerator."""
     card, rule = H100(), RULES[name]
     leaves = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
-    fold = Fold(card, [Channel(TRAINABLE, Template(leaves).specs, rule)])
+    specs = Template(leaves).specs
+    fold = Fold(card, [Channel(TRAINABLE, specs, rule)])
     keys = rule.private_rule.draw_keys(len(leaves), 0) if rule.private_rule else None
     stacked = [np.broadcast_to(leaf, (_UPDATES, *leaf.shape)) for leaf in leaves]
-    driver = Driver(fold, ServerInputs({TRAINABLE: ChannelState(None, rule.initialize())}, keys))
+    driver = Driver(
+        fold, ServerInputs({TRAINABLE: ChannelState(None, rule.initialize_for(specs))}, keys)
+    )
     driver.hold(
         Contributions({TRAINABLE: stacked}, np.ones(_UPDATES), np.arange(_UPDATES, dtype="i4"))
     )

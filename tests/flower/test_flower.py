@@ -177,7 +177,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     with pytest.raises(ValueError, match="another rule"):
         start(make(checkpoint_dir=tmp_path), 9)
     with pytest.raises(fs.WeightMismatchError, match="does not fit the arrays"):
-        start(make(ADAM, (), checkpoint_dir=tmp_path), 9)
+        start(make(ADAM, BUFFERS[:1], checkpoint_dir=tmp_path), 9)
 
 
 def test_a_private_run_hands_flower_no_exact_metrics():
@@ -192,7 +192,8 @@ def test_arrays_that_the_caller_changed_are_swapped_in():
     strategy, grid = make(fs.Server(optimizer=fs.optimizers.sgd(0.5)), BUFFERS), InProcess(2)
     arrays = start(strategy, grid=grid).arrays
     arrays["bn.weight"] = app.Array(np.full(2, 100, "f4"))
-    replies = grid.send_and_receive(strategy.configure_train(2, arrays, app.ConfigRecord(), grid))
+    sent = grid.push_messages(strategy.configure_train(2, arrays, app.ConfigRecord(), grid))
+    replies = grid.pull_messages(sent)
     arrays, _ = strategy.aggregate_train(2, replies)
     assert_close(arrays["bn.weight"].numpy(), np.full(2, 100 + 5 / 6))
 

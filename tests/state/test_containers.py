@@ -110,6 +110,6 @@ def test_numpy_work_imports_no_framework():
         import sys, numpy as np, fedstate as fs
         state = fs.Server().initialize(fs.ModelWeights([np.ones(2)]))
         fs.Server().next(state, [fs.ClientUpdate(state.model, 1)])
-        print([name for name in ("tensorflow", "jax", "keras", "scipy.stats") if name in sys.modules])
+        print([x for x in ("tensorflow", "jax", "keras", "scipy.stats") if x in sys.modules])
     """)
     assert printed.strip() == "[]"
