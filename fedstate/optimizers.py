@@ -330,6 +330,6 @@ def equivalent_of(theirs: Nest) -> str | None:
     }
     if rate is None or kind not in settings:
         return None
-    first = f"{rate:.6g}" if isinstance(rate, float) else "lambda round_num: ..."
+    first = f"{rate:.6g}" if isinstance(rate, (float, np.floating)) else "lambda round_num: ..."
     rest = "".join(f", {name}={x!r}" for name, x in settings[kind].items() if x is not None)
     return f"fs.optimizers.{kind}({first}{rest})"

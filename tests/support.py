@@ -25,6 +25,10 @@ FRAMEWORKS = [name for name in ("tensorflow", "jax", "torch") if importlib.util.
 if HAS_TFF:
     FRAMEWORKS.remove("jax")  # The one that TFF brings is older than we support.
 
+# For slow tests in which the framework plays no part.
+IS_MAIN_ENVIRONMENT = "tensorflow" in FRAMEWORKS and not HAS_TFF
+in_one_environment = pytest.mark.skipif(not IS_MAIN_ENVIRONMENT, reason="one environment is enough")
+
 needs_loopback_name = pytest.mark.skipif(
     not socket.gethostbyname(socket.gethostname()).startswith("127."),
     reason="processes would talk through this host's name, which is not loopback",

@@ -9,7 +9,14 @@ import sys
 
 import numpy as np
 import pytest
-from support import FRAMEWORKS, HAS_TFF, needs_loopback_name, python
+from support import (
+    FRAMEWORKS,
+    HAS_TFF,
+    IS_MAIN_ENVIRONMENT,
+    in_one_environment,
+    needs_loopback_name,
+    python,
+)
 
 import fedstate as fs
 
@@ -18,9 +25,6 @@ NEEDS = {"tff.md": "tensorflow_federated", "flower.md": "flwr", "export.md": "tf
 NEEDS |= {"pytorch.md": "torch", "jax.md": "flax", "privacy.md": "dp_accounting"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 END_WORKERS = "import psutil\nfor child in psutil.Process().children(): child.kill()"
-on_tensorflow = pytest.mark.skipif(
-    HAS_TFF or "tensorflow" not in FRAMEWORKS, reason="one is enough"
-)
 
 
 def code_of(page):
@@ -29,8 +33,10 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
-    if not importlib.util.find_spec(NEEDS.get(page.name, "fedstate")):
+    if page.name in NEEDS and not importlib.util.find_spec(NEEDS[page.name]):
         pytest.skip(f"needs {NEEDS[page.name]}")
+    if page.name not in (*NEEDS, "README.md") and not IS_MAIN_ENVIRONMENT:
+        pytest.skip("one environment is enough")
     assert python(f"{code_of(page)}\n{END_WORKERS}\nprint('ran')", cwd=tmp_path).endswith("ran\n")
 
 
@@ -57,11 +63,12 @@ def accuracies(folder, name, *flags):
     return [float(x) for x in re.findall(r"accuracy: (\d\.\d+)", done.stdout)], done.stdout
 
 
+@in_one_environment
 def test_quickstart(tmp_path):
     assert accuracies(tmp_path, "quickstart")[0][0] > 0.9
 
 
-@on_tensorflow
+@in_one_environment
 def test_http_server(tmp_path):
     (accuracy,), printed = accuracies(tmp_path, "http_server")
     assert accuracy > 0.9 and int(re.search(r"back at round (\d+)", printed)[1]) >= 30
@@ -79,7 +86,7 @@ def test_two_processes(tmp_path):
     assert first == second > 0.85
 
 
-@on_tensorflow
+@in_one_environment
 def test_the_mnist_examples(tmp_path, data_file):
     data = f"--data={data_file('mnist.npz')}"
     assert accuracies(tmp_path, "mnist", data, "--rounds=10")[0][-1] > 0.9
@@ -104,12 +111,13 @@ def test_the_mnist_examples(tmp_path, data_file):
     assert printed.count("not reached") == 2 and (tmp_path / "mcmahan.png").exists()
 
 
-@on_tensorflow
+@in_one_environment
 def test_shakespeare(tmp_path, data_file):
     text = f"--text={data_file('tinyshakespeare.txt')}"
     assert accuracies(tmp_path, "shakespeare", text, "--rounds=3")[0][0] > 0.12
 
 
+@in_one_environment
 def test_the_hospital_study_is_short(tmp_path):
     assert len([*filter(None, (ROOT / "examples/hospitals.py").read_text().split("\n"))]) <= 15
     _, *table = map(str.split, accuracies(tmp_path, "hospitals")[1].splitlines())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
@@ -13,13 +14,16 @@ Classes = tuple[Hashable, ...]
 
 
 def refuse_near_twins(names: Iterable[Hashable], column: str) -> None:
-    """Text that differs only in case or spaces was probably meant to be the same."""
-    first: dict[str, str] = {}
-    for name in names:
-        if isinstance(name, str) and first.setdefault(name.strip().casefold(), name) != name:
+    """Text that differs only in case, spaces, a full stop or the form of its letters was probably
+    meant to be the same.
+    """
+    seen: dict[str, str] = {}
+    for name in (name for name in names if isinstance(name, str)):
+        key = unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
+        if (first := seen.setdefault(key, name)) != name:
             raise ValueError(
-                f"{column} has both {first[name.strip().casefold()]!r} and {name!r}. If they are "
-                "one, use .str.strip().str.lower(); if not, number them with pandas.factorize."
+                f"{column} has both {first!a} and {name!a}. If they are one, spell them alike, as "
+                "with .str.strip().str.lower(); if not, number them with pandas.factorize."
             )
 
 

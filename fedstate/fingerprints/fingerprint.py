@@ -7,6 +7,7 @@ Those of installed libraries count with their names and the values that they wer
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import inspect
 import random
@@ -196,6 +197,12 @@ class Fingerprint:
             defaults = {f.name: repr(f.default) for f in attrs.fields(kind)}
             changed = [pair for pair in settings.items() if pair[1] != defaults[pair[0]]]
             return _digest(self._named(kind), changed)
+        if dataclasses.is_dataclass(kind) and "flax" in map(_package_of, kind.__mro__):
+            # A module's other attributes are Flax's own, such as a serial number.
+            fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(kind) if f.repr}
+            self._depends_on(kind)
+            code = [self._method(value, name) for name in _methods_of_users(kind)]
+            return _digest(kind.__name__, self.of(fields), code)
         if is_users(kind) and hasattr(value, "__dict__"):
             state = {
                 name: part

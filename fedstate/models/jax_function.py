@@ -41,6 +41,11 @@ class JaxFunction:
         """The weights, such as `state.model`, in the form of the given parameters."""
         return self.with_arrays(Template(self.weights).match(weights, "they do not fit the model"))
 
+    @property
+    def settings(self) -> list[Nest]:
+        """The parameters that are no arrays, such as Equinox's rate of dropout."""
+        return [x for x in self._sources if type(x) is not int]
+
     def with_arrays(self, arrays: list[Array]) -> Nest:
         return self._structure.unflatten(
             arrays[x] if type(x) is int else x[0] for x in self._sources
@@ -156,7 +161,8 @@ class JaxAdapter(PlainModel):
         return {"model": (self.names, list(map(str, self.template.specs))), "loss": self._loss}
 
     def details(self, settings: dict[str, object]) -> Details:
-        return details_of({"model": self._model.apply, "loss": self._loss, **settings})
+        model = self._model.apply, self._model.settings
+        return details_of({"model": model, "loss": self._loss, **settings})
 
 
 def _jax() -> ModuleType:

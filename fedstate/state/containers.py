@@ -24,6 +24,7 @@ from fedstate.state.keras_internals import (
     is_layer,
     layers_of,
     restore_classes,
+    variables_among,
 )
 from fedstate.state.keras_names import names_of
 from fedstate.state.places import Places, within
@@ -222,7 +223,9 @@ def variables_of(model: KerasModel) -> ModelWeights:
     if not is_keras_3(model):
         restore_classes(layers_of(model))
     counters = {id(v) for metric in getattr(model, "metrics", ()) for v in metric.variables}
-    non_trainable = [v for v in model.non_trainable_weights if id(v) not in counters]
+    non_trainable = [
+        v for v in variables_among(model.non_trainable_weights) if id(v) not in counters
+    ]
     return _named(model, ModelWeights(list(model.trainable_weights), non_trainable))
 
 

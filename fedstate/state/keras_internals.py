@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from fedstate.backends import Array, Nest
@@ -57,6 +57,11 @@ def layers_of(model: KerasModel) -> list[Layer]:
 
 def children_of(layer: Layer) -> list[Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def variables_among(weights: Iterable[Variable]) -> list[Variable]:
+    """Keras 2 lists an adapted vocabulary among the weights too."""
+    return [weight for weight in weights if hasattr(weight, "dtype")]
 
 
 def own_variables(layer: Layer) -> list[Variable]:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import oracles
 import pytest
-from support import assert_close, assert_identical, python, update
+from support import assert_close, assert_identical, in_one_environment, python, update
 
 import fedstate as fs
 from fedstate import aggregators as a
@@ -100,6 +100,7 @@ FIRST_CALLS = """
 """
 
 
+@in_one_environment
 def test_cohorts_of_all_sizes_share_one_kernel_which_a_read_only_install_keeps_too(tmp_path):
     package = tmp_path / "site" / "fedstate"
     shutil.copytree(pathlib.Path(fs.__file__).parent, package, ignore=lambda *_: ["__pycache__"])

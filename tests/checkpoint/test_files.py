@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 import xxhash
 from oracles import pld_epsilon
-from support import RELEASED, assert_close, assert_identical, peak_bytes, update
+from support import RELEASED, assert_close, assert_identical, in_one_environment, peak_bytes, update
 
 import fedstate as fs
 from fedstate.checkpoint import CorruptCheckpointError, load, save
@@ -109,6 +109,7 @@ def test_large_strided_leaves_are_written_in_little_memory(path):
     assert_same(load(path), state)
 
 
+@in_one_environment
 def test_a_leaf_over_2_gb(path):
     row = np.frombuffer(bytes(range(251)) * 4096, np.uint8)
     save(path, fs.ServerState(fs.ModelWeights([np.broadcast_to(row, (2100, len(row)))])))

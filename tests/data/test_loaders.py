@@ -233,3 +233,10 @@ def test_the_plot_counts_each_clients_labels():
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["no", "yes"]
     many = Data.from_arrays(np.zeros(900), np.linspace(0, 1, 900), np.arange(900) % 90).plot(5)
     assert sum(bar.get_height() for bar in many.axes[0].patches) == 50
+
+
+@pytest.mark.parametrize("twin", ["sant\u00e9.", "sante\u0301", "\uff53ant\u00e9"])
+def test_one_class_in_two_spellings_is_refused(twin):
+    frame = {"site": [1, 1], "x": [0, 1], "y": ["sant\u00e9", twin]}
+    with pytest.raises(ValueError, match="has both"):
+        fs.FederatedData.from_frame(frame, "site", "y")

@@ -18,7 +18,7 @@ from networks import (
     simulation,
 )
 from oracles import pld_epsilon
-from support import assert_close, assert_identical, leaves
+from support import assert_close, assert_identical, in_one_environment, leaves
 
 import fedstate as fs
 from fedstate import aggregators as a
@@ -280,9 +280,8 @@ def test_mixed_precision_keeps_float32_weights_and_tiny_gradients(policy):
         assert weight.dtype == np.float32 and weight.item() == pytest.approx(target, rel=0.01)
 
 
+@in_one_environment
 def test_mnist_reaches_the_papers_accuracy_by_round_87(data_file):
-    if IS_KERAS_2:
-        pytest.skip("Keras 3 covers it in a quarter of the time")
     mnist = np.load(data_file("mnist.npz"))
     x, y = mnist["x_train"].reshape(-1, 784) / 255, mnist["y_train"]
     keras.utils.set_random_seed(0)

@@ -112,6 +112,13 @@ def test_tffs_own_state_is_swapped_converted_and_saved_without_loss(tmp_path):
         (a.geometric_median(), lambda x, w: oracles.geometric_median(x)),
         (a.clipped(a.median(), a.adaptive(2, 0.5)), lambda x, w: np.median(oracles.clip(x, 2), 0)),
         (a.zeroed(a.mean(), 1.5), lambda x, w: oracles.mean(oracles.zero(x, 1.5), w)),
+        (
+            a.rank_clipped(a.mixed(a.median(), 5), 5),
+            lambda x, w: np.median(oracles.mix(oracles.rank_clip(x, 5), 5), 0),
+        ),
+        (a.bucketed(a.median(), 1), lambda x, w: np.median(x, 0)),
+        (a.centered_clipping(2), lambda x, w: oracles.centered_clipping(x, 2)),
+        (a.centered_clipping(1, 3), lambda x, w: oracles.centered_clipping(x, 1, 3)),
         (a.from_function(lambda x, w: tf.reduce_max(x, 0)), lambda x, w: x.max(0)),
     ],
 )
@@ -132,6 +139,18 @@ def test_every_rule_is_a_factory(rule, oracle):
         output = process.next(state, values_of(x[rows]), [1.0] * len(rows))
         assert output.measurements["skipped"] and not flat(output.result).any()
         assert_identical(output.state, state)
+
+
+def test_small_steps_add_up_in_half_precision():
+    optimizer = blocks.optimizer(optimizers.sgd(1e-4))
+
+    @tff.tensorflow.computation(tff.TensorType(np.float16))
+    def hundred_steps(weight):
+        first = optimizer.initialize(tf.TensorSpec((), tf.float16)), weight
+        step = functools.partial(optimizer.next, gradients=np.float16(-1))
+        return tf.while_loop(lambda *_: True, step, first, maximum_iterations=100)[1]
+
+    assert hundred_steps(np.float16(1)) == np.float16(1.01)
 
 
 def test_factories_work_inside_tffs_wrappers_and_refuse_bad_input():

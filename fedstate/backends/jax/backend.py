@@ -20,7 +20,8 @@ from fedstate.backends.tiles import Spec
 
 # It left `jax.experimental` in 0.8, and TFF needs an older one.
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
-_CACHE_BYTES = 256 << 20
+# Before each write JAX reads all entries' ages, so the cache takes few and only slow programs.
+_CACHE_BYTES, _CACHED_SECONDS = 128 << 20, 0.2
 
 
 class JaxBackend(GraphBackend):
@@ -121,7 +122,7 @@ class JaxBackend(GraphBackend):
         if os.access(folder, os.W_OK) and jax.process_count() == 1:
             config.update("jax_compilation_cache_dir", str(folder))
             config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-            config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+            config.update("jax_persistent_cache_min_compile_time_secs", _CACHED_SECONDS)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, (RuntimeError, ValueError)) and "RESOURCE_EXHAUSTED" in str(error)
