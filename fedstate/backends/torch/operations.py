@@ -32,6 +32,10 @@ def _take(array: Array, indices: Array, axis: int = 0) -> Array:
     axis %= array.ndim
     if isinstance(indices, int):
         return array.select(axis, indices)
+    if axis == 0 and array.ndim > 1 and array.numel() and array.is_contiguous():
+        # Under `vmap` this still copies whole rows, where `index_select` gathers value by value.
+        rows = torch.nn.functional.embedding(indices, array.flatten(1))
+        return rows.view(*indices.shape, *array.shape[1:])
     if indices.ndim == 1:
         return array.index_select(axis, indices.long())
     shape = *array.shape[:axis], *indices.shape, *array.shape[axis + 1 :]

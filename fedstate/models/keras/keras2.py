@@ -61,7 +61,7 @@ class Keras2Adapter(KerasAdapter):
             yield
 
     def _assigned(self, model: KerasModel) -> list[Variable]:
-        return list(model.weights)
+        return keras_internals.variables_among(model.weights)
 
     def _inspect(self, sample: Examples) -> tuple[Trace, None]:
         frozen = {id(v) for layer in self.layers if not layer.trainable for v in layer.weights}

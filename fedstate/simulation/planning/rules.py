@@ -17,7 +17,8 @@ from fedstate.state.clients.records import HOST_BYTES
 
 # A CPU is faster with many clients side by side only if a step is too small to fill it.
 _CPU_VECTORIZED_BYTES = 16 << 10
-# Below this many bytes of weights times steps in a round, threads cost more than they save.
+# Below this many bytes of weights and activations, times the steps of a round, threads cost more
+# than they save.
 _THREADED_WORK = 16 << 20
 # On a CPU, products win up to so many values in a step's patches: for each weight, or in all.
 _CPU_PATCHES = {"tensorflow": (1, 1 << 20), "jax": (16, 1 << 22)}
@@ -108,12 +109,14 @@ def make_plan(
         (not on_cpu and not vectorize, "stock", "the clients train one after another"),
         (True, "products" if products else "stock", why_products),
     )
+    step_bytes = model_bytes + schedule.batch_size * traits.bytes_per_row
     workers = choose(
         "workers",
         (cluster, 1, "each device runs one chunk at a time"),
         (not on_cpu, 1, "the device runs one chunk at a time"),
         (not traits.is_pure or compile_ == "none", 1, "the model is in use by one client"),
-        (model_bytes * cohort * schedule.mean_steps < _THREADED_WORK, 1, "a round is little work"),
+        (ops.is_eager and vectorize, 1, "each operation uses all cores"),
+        (step_bytes * cohort * schedule.mean_steps < _THREADED_WORK, 1, "a round is little work"),
         (True, min(threads.cores(), cohort), "one for each core"),
     )
     aggregate = choose(
