@@ -237,7 +237,8 @@ def _is_plain(value: UserData) -> bool:
 
 def _is_plain_pair(source: UserData, rows: int | None) -> bool:
     """The usual client, of whom there may be millions."""
-    if type(source) is not tuple or len(source) != 2 or not all(map(_is_plain, source)):
+    is_pair = isinstance(source, tuple) and len(source) in (2, 3) and (*source, None)[2] is None
+    if not (is_pair and _is_plain(source[0]) and _is_plain(source[1])):
         return False
     return len(source[0]) == len(source[1]) and rows in (None, len(source[0]))
 

@@ -89,8 +89,8 @@ def _users(file: pathlib.Path, keeps_lists: bool) -> Iterator[tuple[str, UserDat
         if len(node := dict(pairs)) < len(pairs):
             keys = [key for key, _ in pairs]
             raise ValueError(f"the key {max(keys, key=keys.count)!r} is repeated")
-        if isinstance(node.get("x"), list) and not keeps_lists:
-            node["x"] = _compacted(node["x"])
+        if not keeps_lists:
+            node |= {k: _compacted(node[k]) for k in "xy" if isinstance(node.get(k), list)}
         return node
 
     with sources.opened(file) as stream:
@@ -128,4 +128,4 @@ def _compacted(rows: list[Nest]) -> UserData:
 
 
 def _is_whole(labels: np.ndarray) -> bool:
-    return bool(((labels == np.floor(labels + 0.0)) & (np.abs(labels + 0.0) < 2**31)).all())
+    return all(abs(x) < 2**31 and x % 1 == 0 for x in set(labels.ravel().tolist()))

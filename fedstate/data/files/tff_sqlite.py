@@ -8,6 +8,7 @@ import pathlib
 import shutil
 import sqlite3
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
@@ -42,16 +43,25 @@ class _Database:
             self._plain = pathlib.Path(folder, "examples.sqlite")
             with sources.opened(path) as source, self._plain.open("wb") as target:
                 shutil.copyfileobj(source, target)
+        # A connection for each client would take longer than reading it.
+        address, self._lock = f"{self._plain.as_uri()}?mode=ro", threading.Lock()
+        with self._in_use():
+            self._connection = sqlite3.connect(address, uri=True, check_same_thread=False)
+        weakref.finalize(self, self._connection.close)
         # SQLite would read the missing part of a last page as zeros.
         if self._plain.stat().st_size % self.rows("PRAGMA page_size")[0][0]:
             raise ValueError(f"{path} is no sound data set of TFF: it is cut short, or no database")
 
     def rows(self, query: str, *values: object) -> list[Nest]:
-        """Through a connection of its own, so that any thread may ask."""
+        """Any thread may ask."""
+        with self._in_use():
+            return self._connection.execute(query, values).fetchall()
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
         try:
-            address = f"{self._plain.as_uri()}?mode=ro"
-            with contextlib.closing(sqlite3.connect(address, uri=True)) as connection:
-                return connection.execute(query, values).fetchall()
+            with self._lock:
+                yield
         except sqlite3.DatabaseError as error:
             raise ValueError(f"{self._path} is no sound data set of TFF: {error}") from None
 
@@ -98,7 +108,7 @@ def _features(examples: Sequence[bytes], owner: str) -> Features:
         if len(lengths := set(map(len, rows))) > 1:
             features[name] = np.fromiter(rows, object, len(rows))
         else:
-            features[name] = np.concatenate(rows) if lengths == {1} else np.stack(rows)
+            features[name] = np.concatenate(rows) if lengths == {1} else np.array(rows)
     return features
 
 
