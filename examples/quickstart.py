@@ -1,5 +1,9 @@
 """Federated averaging on scikit-learn's bundled digits. It needs no download."""
 
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow's notes on CPUs and missing GPUs
+
 import keras
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
