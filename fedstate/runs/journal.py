@@ -97,7 +97,10 @@ class Journal:
     def history(self) -> History:
         last = self._last
         history = History(filter(None, self._rows[: last.rounds]))
-        if last.best:
+        if last.best and self._private:
+            # Choosing it has looked at every round, so it has spent what the last one has.
+            history.best = accounting.with_ledger(last.best.state, accounting.ledger_of(last.state))
+        elif last.best:
             history.best = last.best.state
         return history
 

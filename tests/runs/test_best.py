@@ -64,7 +64,16 @@ def test_a_private_run_monitors_only_public_scores():
     sim = simulation(linear(), {0: TARGET}, "mse", server=server)
     with pytest.raises(ValueError, match="reveal exact scores"):
         sim.run(sim.initialize(), 2, **WATCHING)
-    assert sim.run(sim.initialize(), 2, eval_is_public=True, **WATCHING)[1].best
+
+
+def test_the_best_round_has_spent_the_privacy_of_all_that_it_was_chosen_from():
+    server = fs.Server(fs.aggregators.private_mean(0.01, 1.0, 1))
+    sim = simulation(linear(), {0: TARGET}, "mse", server=server)
+    # In one of the two directions, the best round is all but surely an early one.
+    for mode in ("min", "max"):
+        options = {"eval_data": TARGET, "monitor": "val_loss", "mode": mode}
+        state, history = sim.run(sim.initialize(), 9, eval_is_public=True, **options)
+        assert server.epsilon(history.best, 1e-5) == server.epsilon(state, 1e-5)
 
 
 def test_several_histories_share_their_panels(sim):
