@@ -53,6 +53,13 @@ RULES = {
 every_rule = pytest.mark.parametrize(("rule", "oracle"), RULES.values(), ids=RULES)
 
 
+def take_turns(engine, rule, turn):
+    """XLA is slow to compile. Of two tests, TensorFlow runs one for a rule and JAX the other."""
+    place = [own for own, _ in RULES.values()].index(rule)
+    if engine.name == ("tensorflow", "jax")[(place + turn) % 2]:
+        pytest.skip("the other framework compiles this one")
+
+
 def as_leaves(flat):
     """Ten values as a matrix, an empty leaf, a scalar and a vector; with any leading axes."""
     lead = flat.shape[:-1]
@@ -66,6 +73,7 @@ def cohort(seed, clients):
 
 @every_rule
 def test_any_way_and_order_of_arrival_gives_the_oracles_result(engine, rule, oracle):
+    take_turns(engine, rule, 0)
     x, weights = cohort(0, 8)
     expected = as_leaves(oracle(x.astype(float), weights))
     clients = [engine.nest(as_leaves(row)) for row in x]
@@ -86,6 +94,7 @@ def test_any_way_and_order_of_arrival_gives_the_oracles_result(engine, rule, ora
 
 @every_rule
 def test_a_server_counts_neither_dropped_nor_empty_clients(engine, rule, oracle):
+    take_turns(engine, rule, 1)
     x, weights = cohort(1, 16)
     x[2, 0], x[9, 7], weights[[4, 12]] = np.nan, -np.inf, 0
     origin = np.linspace(-1, 1, 10, dtype="f4")

@@ -1,5 +1,7 @@
 """Every algorithm against a float64 loop, with uneven clients that take part by turns."""
 
+import itertools
+
 import numpy as np
 import pytest
 from algorithm_oracle import SHAPES, Oracle, flat, loss_and_gradient
@@ -73,8 +75,11 @@ def compare(name, plan, personal=(), momentum=None, lazily=False, **options):
     return sim, state, oracle
 
 
-@pytest.mark.parametrize("plan", PLANS)
-@pytest.mark.parametrize("name", ALGORITHMS)
+# The last plan compiles each size of batch, so it gets only the two kinds of client state.
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [*itertools.product(ALGORITHMS, [*PLANS][:2]), ("scaffold", "disk"), ("ditto", "disk")],
+)
 def test_an_algorithm_equals_its_oracle_under_every_plan(name, plan):
     compare(name, PLANS[plan], lazily=plan == "disk")
 

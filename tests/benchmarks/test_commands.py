@@ -4,13 +4,14 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
 from networks import needs_keras_3
-from support import python
+from support import FRAMEWORKS, python
 
 ROOT = pathlib.Path(__file__).parents[2]
 
 
-@needs_keras_3
+@pytest.mark.skipif("jax" not in FRAMEWORKS, reason="it takes JAX where there is any")
 def test_the_accelerator_command_checks_and_times_on_a_cpu():
     command = [sys.executable, "-m", "benchmarks", "accelerator", "--device=cpu", "--peers="]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=480)

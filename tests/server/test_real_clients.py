@@ -213,7 +213,7 @@ def test_small_steps_add_up_in_half_precision_until_a_swap(dtype, engine):
         half.dtype == dtype and half == dtype(full) and full > 1 + 99 * server.optimizer.rate_at(0)
     )
     state = fs.state_with_new_model_weights(state, [engine([5], dtype), engine([5], "f4")], ())
-    assert np.asarray(server.next(state, [pull])[0].model.trainable[0]) == 5
+    assert to_numpy(server.next(state, [pull])[0].model.trainable[0]) == 5
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,11 @@ class TensorFlowBackend(GraphBackend):
                 return tf.raw_ops.DeepCopy(x=array)
         return tf.convert_to_tensor(array)
 
+    def spec(self, array: Array) -> Spec:
+        """A variable may leave its length open, as Keras 2 does for a vocabulary's weights."""
+        is_open = isinstance(array, tf.Variable) and not array.shape.is_fully_defined()
+        return super().spec(array.read_value() if is_open else array)
+
     def is_traced(self, array: Array) -> bool:
         return not tf.executing_eagerly()
 
