@@ -17,6 +17,7 @@ from fedstate.backends.compiled import GraphBackend, Trace
 from fedstate.backends.cpu import aligned
 from fedstate.backends.tensorflow import products
 from fedstate.backends.tensorflow.programs import Compiled
+from fedstate.backends.tiles import Spec
 
 
 class TensorFlowBackend(GraphBackend):
