@@ -20,7 +20,7 @@ _UPDATES, _BYZANTINE = 32, 3
 Calls = tuple[str, Mapping[str, Callable[[], object]]]
 
 
-def _ours(framework: str | None, device: str, stacked: list[np.ndarray]) -> Calls:
+def _ours(framework: str, device: str, stacked: list[np.ndarray]) -> Calls:
     """By default on Keras's framework."""
     import fedstate as fs
     from benchmarks.aggregation import RULES

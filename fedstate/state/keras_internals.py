@@ -68,7 +68,7 @@ def own_variables(layer: Layer) -> list[Variable]:
     """Not those of its children, and in an order that freezing does not change."""
     if is_keras_3(layer):
         return [*layer._trainable_variables, *layer._non_trainable_variables]
-    return [*layer._trainable_weights, *layer._non_trainable_weights]
+    return variables_among([*layer._trainable_weights, *layer._non_trainable_weights])
 
 
 def calls_of(layer: Layer) -> list[Call]:

@@ -12,14 +12,7 @@ import re
 import weakref
 from collections.abc import Iterator, Sequence
 
-from fedstate.state.keras_internals import (
-    KerasModel,
-    Layer,
-    Variable,
-    children_of,
-    own_variables,
-    variables_among,
-)
+from fedstate.state.keras_internals import KerasModel, Layer, Variable, children_of, own_variables
 
 # For each model, its variables by `id` with their names. The variables keep their ids taken.
 _KNOWN: weakref.WeakKeyDictionary[KerasModel, dict[int, tuple[Variable, str]]]
@@ -49,7 +42,7 @@ def _walk(layer: Layer, path: str, seen: set[int]) -> Iterator[tuple[Variable, s
         ranks[name] += 1
         return f"{path}{name}_{ranks[name] - 1}" if ranks[name] > 1 else path + name
 
-    for variable in variables_among(own_variables(layer)):
+    for variable in own_variables(layer):
         given = variable.name.rpartition("/")[2].partition(":")[0]
         yield variable, place(variable, given, "variable")
     for child in children_of(layer):
